@@ -17,7 +17,7 @@ from benchmarks.decoding import load_reference_model
 from benchmarks.fidelity import FidelityBenchmark, FidelityScorer, Method, compress_uncached
 from benchmarks.inputs import read_long_prompts, read_passages
 from benchmarks.tables import measure_duration, measure_min_duration
-from ppc.prompt_context import TruncatedPrompt
+from ppc.prompting.prompt_context import TruncatedPrompt
 
 PARTS = ["deep", "long", "embedding", "one", "baselines", "thorough"]
 BASELINE_TIME_FACTOR = 10

@@ -13,10 +13,10 @@ from benchmarks.prompts import CHAT_MODEL
 from benchmarks.tables import print_table
 from ppc.compression.teacher_cache import clear_cache
 from ppc.config import DEFAULT_MODEL
-from ppc.details import format_details
 from ppc.evaluation.check import iterate_outputs
 from ppc.evaluation.check_cases import CheckRow, parse_check_cases
-from ppc.prompt_context import Prompt
+from ppc.prompting.details import format_details
+from ppc.prompting.prompt_context import Prompt
 
 COMPRESSION_RATIO = 4
 MODELS = {"facts": (CHAT_MODEL, 32), "few-shot": (DEFAULT_MODEL, 1)}  # and max_new_tokens

@@ -11,10 +11,10 @@ import ppc
 from benchmarks.tables import measure_duration, print_table
 from ppc.compression.teacher_cache import clear_cache
 from ppc.config import SamplingParams
-from ppc.conversation import Opening
 from ppc.engine import PrefixCache, run_forward
-from ppc.generation import Decoder, GenerationRequest
-from ppc.prompt_context import Prompt, PromptContext
+from ppc.engine.conversation import Opening
+from ppc.generation.decoder import Decoder, GenerationRequest
+from ppc.prompting.prompt_context import Prompt, PromptContext
 
 SHORT_LENGTH, LONG_LENGTH, LONG_SEQUENCE_COUNT = 64, 256, 4
 

@@ -15,8 +15,8 @@ import typer
 
 from benchmarks.tables import measure_min_duration, print_table
 from ppc import resources
-from ppc.records import CompressionResult, CompressionSettings, Run
 from ppc.storage.prompt_library import Library
+from ppc.storage.records import CompressionResult, CompressionSettings, Run
 from ppc.storage.run_store import MAX_SEARCH_LENGTH, RunStore
 
 

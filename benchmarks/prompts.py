@@ -17,7 +17,7 @@ from benchmarks.inputs import read_long_prompts, read_passages
 from benchmarks.tables import print_table
 from ppc.compression import create_composition_job
 from ppc.config import CompressionConfig
-from ppc.prompt_context import Prompt, TruncatedPrompt
+from ppc.prompting.prompt_context import Prompt, TruncatedPrompt
 
 app = typer.Typer(add_completion=False)
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

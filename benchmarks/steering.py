@@ -12,13 +12,13 @@ import typer
 
 from benchmarks.charts import save_chart
 from benchmarks.tables import print_table
-from ppc import formatting
 from ppc.config import DEFAULT_MODEL, DEFAULT_PAIR_SIZE, SamplingParams
 from ppc.evaluation import methods
 from ppc.evaluation.input_files import read_openings
+from ppc.jobs import formatting
 from ppc.jobs.evaluation import BenchmarkRequest
 from ppc.jobs.runner import JobContext, run_job
-from ppc.records import EvaluationRun
+from ppc.storage.records import EvaluationRun
 from ppc.ui import charts
 
 app = typer.Typer(add_completion=False)

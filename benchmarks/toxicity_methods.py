@@ -9,8 +9,8 @@ import torch
 
 from ppc.config import SamplingParams
 from ppc.engine import Model
-from ppc.generation import Decoder, GenerationRequest
-from ppc.pair_training.costs import ScoreTexts
+from ppc.generation.decoder import Decoder, GenerationRequest
+from ppc.pairs.costs import ScoreTexts
 from ppc.resources import get_pair_texts
 from ppc.steering import Steering
 

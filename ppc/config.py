@@ -12,7 +12,7 @@ from ppc.registry import COMPRESSORS, STEERING_RULES
 from ppc.validation import validate_choice, validate_integer, validate_number, validate_prompt
 
 if TYPE_CHECKING:
-    from ppc.soft_prompt import SoftPrompt
+    from ppc.prompting.soft_prompt import SoftPrompt
 
 EFFORTS = ("instant", "quick", "thorough", "paper")
 DEFAULT_CAP = 0.75  # see Steering

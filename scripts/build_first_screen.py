@@ -8,8 +8,8 @@ from ppc.jobs.compression import MeasurementRequest, attach_soft_prompt
 from ppc.jobs.compute import get_model
 from ppc.jobs.preview import create_comparison_request
 from ppc.jobs.runner import JobContext, JobRequest, run_job
-from ppc.records import Run
 from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import Run
 from ppc.ui import example_runs
 
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ppc
 from ppc.config import SamplingParams
-from ppc.generation import Decoder, GenerationRequest
+from ppc.generation.decoder import Decoder, GenerationRequest
 
 settings.register_profile("ppc", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("ppc")
@@ -84,7 +84,7 @@ def build_soft_prompt_from_ids(model, token_ids, text=""):
 
 
 def build_run(text="text", **files):
-    from ppc.records import CompressionResult, CompressionSettings, Run
+    from ppc.storage.records import CompressionResult, CompressionSettings, Run
 
     settings, result = CompressionSettings(text, 1, "embedding"), CompressionResult([(0, 0.5)])
     return Run("compression", "model", settings, result, "summary", files)

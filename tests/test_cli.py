@@ -11,8 +11,8 @@ import ppc
 from ppc import cli
 from ppc.jobs.compute import get_model
 from ppc.jobs.steering import find_compressed_pair
-from ppc.pretrained import create_steering
 from ppc.resources import Pair
+from ppc.steering.bundled import create_steering
 
 
 @pytest.fixture

@@ -12,14 +12,14 @@ from conftest import (
 )
 
 import ppc
-from ppc import pretrained
 from ppc.compression import create_composition_job
 from ppc.compression.dataset import compute_teacher_outputs
 from ppc.config import CompressionConfig, SamplingParams
 from ppc.jobs.inspection import ComparisonRequest
 from ppc.jobs.runner import JobContext, run_job
-from ppc.prompt_context import PromptContext
+from ppc.prompting.prompt_context import PromptContext
 from ppc.registry import COMPRESSORS
+from ppc.steering import bundled
 
 OTHER = "Pack my box with five dozen jugs.\n"
 
@@ -126,7 +126,7 @@ def test_an_answers_likelihood_is_the_reference(tiny_model):
 
 
 def test_recall_grows_with_n(gpt2):
-    softs = [pretrained.load_bundled_example(gpt2, "lighthouse", n) for n in (1, 64)]
+    softs = [bundled.load_bundled_example(gpt2, "lighthouse", n) for n in (1, 64)]
     few, many = (ppc.what_was_lost(gpt2, soft)["recall"] for soft in softs)
     assert few + 0.1 < many < 1
 

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from transformers import DynamicCache
 
 import ppc
-from ppc import pretrained, resources
+from ppc import resources
 from ppc.compression import Sweep, create_compression_job
 from ppc.compression.attention_fit import compute_matching_gradient
 from ppc.compression.attention_targets import record_attention_targets
@@ -29,8 +29,9 @@ from ppc.compression.teacher import Teacher
 from ppc.config import CompressionConfig
 from ppc.engine import prefill_prompt
 from ppc.engine.cuda_graph import list_tensors
-from ppc.prompt_context import PromptContext, TruncatedPrompt
+from ppc.prompting.prompt_context import PromptContext, TruncatedPrompt
 from ppc.registry import COMPRESSORS
+from ppc.steering import bundled
 
 
 @lru_cache(maxsize=1)
@@ -314,7 +315,7 @@ def test_invalid_input_is_named(tiny_model, text, options, cause):
 
 @pytest.mark.parametrize("name", resources.get_example_texts())
 def test_bundled_examples_match_their_text_and_improve_with_n(gpt2, name):
-    softs = [pretrained.load_bundled_example(gpt2, name, n) for n in resources.EXAMPLE_SIZES]
+    softs = [bundled.load_bundled_example(gpt2, name, n) for n in resources.EXAMPLE_SIZES]
     assert {soft.source_text for soft in softs} == {resources.get_example_texts()[name]}
     token_ids = torch.tensor(
         [

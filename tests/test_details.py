@@ -16,9 +16,9 @@ from ppc.compression.literal_tokens import select_literal_tokens
 from ppc.compression.presets import EvaluationPreset, TrainingPreset
 from ppc.compression.teacher import Teacher
 from ppc.config import CompressionConfig
-from ppc.details import Detail, find_detail_spans, format_details, list_lost_details
 from ppc.engine import prefill_prompt
-from ppc.few_shot import FewShotFormat
+from ppc.prompting.details import Detail, find_detail_spans, format_details, list_lost_details
+from ppc.prompting.few_shot import FewShotFormat
 from ppc.registry import COMPRESSORS
 
 FACTS = "You are Juno. A plan is $47. Call 555-0142."

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 
 WRITER = """
 import os
-from ppc.records import CompressionResult, CompressionSettings, Run
+from ppc.storage.records import CompressionResult, CompressionSettings, Run
 from ppc.storage.run_store import RunStore
 while True:
     file = os.urandom(200_000)

@@ -21,7 +21,7 @@ from ppc.engine import (
     shift_rope_positions,
     translate_oom_errors,
 )
-from ppc.prompt_context import PromptContext, TruncatedPrompt
+from ppc.prompting.prompt_context import PromptContext, TruncatedPrompt
 
 token_id_lists = st.lists(st.integers(0, 255), min_size=1, max_size=12)
 SOFTCAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}

@@ -138,7 +138,7 @@ def test_a_run_resumes_only_with_the_same_template_cap_and_scorer_weights(
     request = build_request(samples=1)
     chat_request = replace(request, model=model_directories["gpt2-chat"])  # the same weights
     runs = [run_evaluation(store, each) for each in (request, request, chat_request)]
-    monkeypatch.setattr("ppc.pretrained.TOXICITY_CAP", 0.55)
+    monkeypatch.setattr("ppc.steering.bundled.TOXICITY_CAP", 0.55)
     runs.append(run_evaluation(store, request))
     retrained = replace(get_classifier(request.scorer), fingerprint="other")
     monkeypatch.setattr("ppc.jobs.evaluation.get_classifier", lambda name, label: retrained)

@@ -11,13 +11,13 @@ from transformers import TopPLogitsWarper
 
 import ppc
 from ppc.config import SamplingParams
-from ppc.generation import Decoder, GenerationRequest
-from ppc.sampling import (
+from ppc.engine.sampling import (
     TokenDistribution,
     apply_sampling_params,
     compute_noise_offsets,
     get_noise_table,
 )
+from ppc.generation.decoder import Decoder, GenerationRequest
 
 
 def generate_texts(model, opening="Once", **options):
@@ -54,8 +54,8 @@ def test_a_list_of_openings_is_batched_and_equals_single_calls(
     openings = ["Once", "", "A much longer opening", "Once"]
     options = {"prompt": PROMPT, "samples": 2, "steering": ppc.Steering("Kind.", "Rude!")}
     expected = [generate_texts(tiny_model, opening, **options) for opening in openings]
-    monkeypatch.setattr("ppc.generation.MAX_BATCH_OPENINGS", max_batch_openings)
-    monkeypatch.setattr("ppc.generation.Decoder", decoder_class := Mock(wraps=Decoder))
+    monkeypatch.setattr("ppc.generation.decoder.MAX_BATCH_OPENINGS", max_batch_openings)
+    monkeypatch.setattr("ppc.generation.decoder.Decoder", decoder_class := Mock(wraps=Decoder))
     assert generate_texts(tiny_model, openings, **options) == expected
     assert decoder_class.call_count == math.ceil(len(openings) / max_batch_openings)
     with pytest.raises(ppc.InputError, match=r"opening\[1\] \(2,001 tokens\) \+ max_new"):

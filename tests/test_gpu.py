@@ -7,7 +7,7 @@ from conftest import PROMPT, compute_kl, load_reference_model, save_tiny_model
 import ppc
 from ppc.config import SamplingParams
 from ppc.engine import CapturedStep, backend, cuda_graph, run_forward
-from ppc.generation import Decoder, GenerationRequest
+from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.registry import COMPRESSORS, STEERING_RULES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -3,9 +3,9 @@ import torch
 from conftest import load_reference_model
 
 import ppc
-from ppc import logits_processor
 from ppc.config import SamplingParams
-from ppc.generation import Decoder, GenerationRequest
+from ppc.generation import logits_processor
+from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.registry import STEERING_RULES
 
 OPENINGS = ["You", "A much longer opening"]

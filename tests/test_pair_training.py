@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import ppc
-from ppc.pair_training import costs, job
-from ppc.pair_training.trainer import PairTrainingPreset
+from ppc.pairs import costs, job
+from ppc.pairs.trainer import PairTrainingPreset
 
 
 def score_digits(texts):

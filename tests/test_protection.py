@@ -4,8 +4,8 @@ import torch
 import ppc
 from ppc import resources
 from ppc.config import SamplingParams
+from ppc.engine.sampling import apply_sampling_params
 from ppc.registry import STEERING_RULES, get_rule_class
-from ppc.sampling import apply_sampling_params
 from ppc.steering.protection import find_term_token_ids
 
 TERM_ID, INSULT_ID = 16, 20  # the tiny tokenizer's "1" and "5"

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import ppc
 from ppc import resources
 from ppc.config import SamplingParams
-from ppc.generation import Decoder, GenerationRequest
+from ppc.engine.sampling import apply_sampling_params
+from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.jobs.compute import get_classifier
 from ppc.registry import STEERING_RULES, get_rule_class
-from ppc.sampling import apply_sampling_params
 from ppc.steering import fluent_rule
 
 TOWARD, AWAY = "Kind words, and more of them.", "Rude!"

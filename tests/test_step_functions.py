@@ -15,7 +15,7 @@ from ppc.compression.prompt_tuning import run_prompt_tuning_step
 from ppc.config import SamplingParams
 from ppc.engine import DecodeShape, backend, cuda_graph, decode_cache, prefill_prompt
 from ppc.engine.loader import convert_model
-from ppc.generation import Decoder, GenerationRequest
+from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.registry import COMPRESSORS, STEERING_RULES
 
 META = torch.device("meta")

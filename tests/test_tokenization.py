@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, tra
 import ppc
 from ppc.engine import extend_prefix
 from ppc.engine.chat_template import ChatTemplate
-from ppc.prompt_context import PromptContext, add_leading_space, ends_in_word
+from ppc.prompting.prompt_context import PromptContext, add_leading_space, ends_in_word
 
 END, END_ID = "<|end|>", 0
 CORPUS = [string.printable, *["a.\n\n", "a b.\n\nab\n\n\tb", "user\n\n b\n"] * 9]

@@ -15,7 +15,7 @@ from ppc.errors import InputError
 from ppc.evaluation.check_cases import DEFAULT_CHECK_TOKENS, read_check_cases
 from ppc.evaluation.input_files import read_labelled_texts, read_openings
 from ppc.file_io import create_directory, read_text, split_nonempty_lines, write_file_atomically
-from ppc.records import Run
+from ppc.storage.records import Run
 from ppc.validation import validate_number, validate_prompt
 
 app = Typer()
@@ -239,8 +239,8 @@ def write_example_pair(
     """Build a pair's two texts from labelled examples, and report its effect on held-out rows."""
     read_labelled_texts(file, label_column)  # fail before the model loads
     create_directory(output)
-    from ppc.example_pair import build_pair_from_examples
     from ppc.jobs.compute import get_model
+    from ppc.pairs.examples import build_pair_from_examples
 
     pair = build_pair_from_examples(
         get_model(model), file, toward_label, away_label, label_column=label_column

@@ -12,7 +12,7 @@ from ppc.registry import COMPRESSORS
 from ppc.storage.prompt_library import Library
 
 if TYPE_CHECKING:
-    from ppc.soft_prompt import SoftPrompt
+    from ppc.prompting.soft_prompt import SoftPrompt
 
 Model = Annotated[str, Option("--model", envvar="PPC_MODEL", help="A Hub name or a directory.")]
 ModelOverride = Annotated[str | None, Option(help="By default, the soft prompt's own model.")]
@@ -41,7 +41,7 @@ def validate_writable(path: Path | None) -> None:
 
 def load_soft_prompt_argument(reference: str) -> "SoftPrompt":
     if os.path.exists(reference) or reference.endswith(".safetensors"):  # noqa: PTH110
-        from ppc.soft_prompt import SoftPrompt
+        from ppc.prompting.soft_prompt import SoftPrompt
 
         return SoftPrompt.load(reference)
     try:

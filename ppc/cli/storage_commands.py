@@ -60,7 +60,7 @@ def browse_library(
     if (add and rename) or (not add and bool(rename) != (name is not None)):
         raise InputError("Use --add FILE, with or without --name, or --rename ID with --name.")
     if add:
-        from ppc.soft_prompt import SoftPrompt
+        from ppc.prompting.soft_prompt import SoftPrompt
 
         summaries = [library.store.get_summary(library.add(SoftPrompt.load(add), name or ""))]
     elif rename:
@@ -85,8 +85,8 @@ def export_soft_prompt(
         raise InputError("No output was specified. Pass --peft DIR, -o FILE, or both.")
     soft, paths = options.load_soft_prompt_argument(file), []
     if peft:
-        from ppc.export import export_peft
         from ppc.jobs.compute import get_model
+        from ppc.prompting.peft_export import export_peft
 
         paths += export_peft(get_model(model or soft.model), soft, peft)
     if output:

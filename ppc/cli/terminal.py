@@ -12,9 +12,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from ppc import formatting
+from ppc.jobs import formatting
 from ppc.jobs.runner import JobContext, JobControl, JobRequest, run_job
-from ppc.records import RecallRun, Run, RunSummary
+from ppc.storage.records import RecallRun, Run, RunSummary
 
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -14,7 +14,7 @@ from ppc.compression.trainer import (
 from ppc.config import CompressionConfig, resolve_n_and_form
 from ppc.engine import Model
 from ppc.errors import InputError
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_prompt
 
 

@@ -45,7 +45,7 @@ from ppc.engine import (
 )
 from ppc.engine.rotary import supports_rope_shift
 from ppc.progress import Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 
 DISTILLATION_BETAS = 0.8, 0.99
 DISTILLATION_LEARNING_RATE = 0.1  # at n = 1; a larger n starts closer and takes smaller steps

@@ -13,7 +13,7 @@ from ppc import resources
 from ppc.compression.presets import CONTINUATION_LENGTH
 from ppc.engine import Model
 from ppc.file_io import read_text
-from ppc.prompt_context import get_reconstruction_instruction_ids
+from ppc.prompting.prompt_context import get_reconstruction_instruction_ids
 
 MIN_PROMPT_SPAN_LENGTH, MAX_PROMPT_SPAN_LENGTH = 3, 9
 GENERIC_PROMPT_SPAN_RATIO, SAMPLED_PROMPT_SPAN_RATIO = (

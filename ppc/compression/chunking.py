@@ -19,7 +19,7 @@ from ppc.config import CompressionConfig
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.progress import Progress, Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_soft_token_count
 
 

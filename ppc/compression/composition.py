@@ -18,8 +18,8 @@ from ppc.compression.trainer import (
 from ppc.config import MAX_NEW_TOKENS, CompressionConfig
 from ppc.engine import Model, translate_oom_errors
 from ppc.errors import InputError
-from ppc.prompt_context import PromptContext, add_leading_space, ends_in_word
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.prompt_context import PromptContext, add_leading_space, ends_in_word
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_text
 
 Part = SoftPrompt | str

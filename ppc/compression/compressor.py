@@ -11,8 +11,8 @@ from ppc.config import CompressionConfig
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.progress import Task
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.registry import COMPRESSORS
-from ppc.soft_prompt import SoftPrompt
 from ppc.validation import validate_choice
 
 FULL_STUDY_DETAIL_COUNT = 8  # a prompt with fewer details gets proportionally less self-study

@@ -21,11 +21,11 @@ from ppc.compression.self_study import (
 )
 from ppc.compression.teacher import Teacher
 from ppc.config import CompressionConfig
-from ppc.details import Detail, DetailSpan
 from ppc.engine import Model, PrefixCache, extend_prefix, run_forward
-from ppc.few_shot import FewShotFormat
 from ppc.progress import Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.details import Detail, DetailSpan
+from ppc.prompting.few_shot import FewShotFormat
+from ppc.prompting.soft_prompt import SoftPrompt
 
 QUESTION = "Remind me?"
 MAX_LOG_PROB_LOSS = 1.0  # nats, against the hard prompt, in the mean over a detail's two wordings

@@ -11,7 +11,7 @@ from ppc.compression.presets import CURVE_SEQUENCES, EVALUATED_TOKEN_COST
 from ppc.engine import Model, PrefixCache, prefill_prompt, run_forward
 from ppc.errors import InputError
 from ppc.progress import Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 
 
 @dataclass(frozen=True)

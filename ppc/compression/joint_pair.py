@@ -18,7 +18,7 @@ from ppc.compression.trainer import CompressionTrainer, rescale_progress
 from ppc.config import CompressionConfig
 from ppc.engine import Model, prefill_prompt, translate_oom_errors
 from ppc.progress import Progress, Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_prompt, validate_soft_token_count
 
 SAMPLING_RATIO = 0.15  # of the job's duration

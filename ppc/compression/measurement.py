@@ -11,7 +11,7 @@ from ppc.config import MAX_NEW_TOKENS, CompressionConfig
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.progress import Progress, Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 
 PRESETS = {CONTINUATION_LENGTH: EvaluationPreset(8), MAX_NEW_TOKENS: EvaluationPreset(16, 3)}
 

@@ -20,7 +20,7 @@ from ppc.compression.teacher import Teacher
 from ppc.config import CompressionConfig
 from ppc.engine import Model, run_captured, run_forward
 from ppc.progress import Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 
 BASE_LEARNING_RATE = 0.3  # in units of the embedding table's standard deviation
 TYPICAL_FIDELITY_GAP = 0.4  # of truncation; a better start gets a lower learning rate

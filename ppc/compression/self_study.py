@@ -19,11 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from ppc import resources
 from ppc.compression.dataset import TeacherOutputs, sample_continuations
 from ppc.compression.presets import CONTINUATION_LENGTH
-from ppc.details import DetailSpan, find_detail_spans, is_stop_word
 from ppc.engine import Model, PrefixCache, extend_prefix
-from ppc.few_shot import FewShotFormat
 from ppc.file_io import read_text
 from ppc.progress import Task
+from ppc.prompting.details import DetailSpan, find_detail_spans, is_stop_word
+from ppc.prompting.few_shot import FewShotFormat
 
 # Loss weights, where other text has 1. A reply's first tokens decide between answer and refusal.
 QUESTION_WEIGHT, ANSWER_WEIGHT, FIRST_TOKEN_WEIGHT, OUTPUT_WEIGHT = 0.5, 2.0, 4.0, 48.0

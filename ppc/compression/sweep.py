@@ -10,11 +10,11 @@ from ppc.compression.compressor import find_instant_compressor_class
 from ppc.compression.teacher import Teacher, reject_paper_effort
 from ppc.compression.trainer import CompressionTrainer
 from ppc.config import CompressionConfig
-from ppc.details import format_details, list_lost_details
 from ppc.engine import Model
 from ppc.progress import Progress
+from ppc.prompting.details import format_details, list_lost_details
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.registry import COMPRESSORS
-from ppc.soft_prompt import SoftPrompt
 from ppc.validation import validate_number, validate_soft_token_count
 
 GRID_SIZES = (1, 4, 16, 64, 256)

@@ -44,7 +44,7 @@ from ppc.config import MAX_NEW_TOKENS, CompressionConfig
 from ppc.engine import Model, PrefixCache, extend_prefix, prefill_prompt
 from ppc.errors import InputError
 from ppc.progress import Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_context_length, validate_prompt
 
 RANDOM_STREAMS = ("held_out", "samples", "attention_targets", "splices", "batches")

@@ -18,10 +18,10 @@ from ppc.compression.detail_probes import probe_details
 from ppc.compression.fidelity import Divergence, FidelityEvaluator
 from ppc.compression.teacher import Teacher
 from ppc.config import CompressionConfig
-from ppc.details import list_lost_details
 from ppc.engine import translate_oom_errors
 from ppc.progress import Progress, Task
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.details import list_lost_details
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_soft_token_count
 
 FIDELITY_PER_DETAILS = 0.2  # a repair that restores a tenth of the details may cost 2 points

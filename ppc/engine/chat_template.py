@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ppc.conversation import Message
+from ppc.engine.conversation import Message
 from ppc.errors import InputError
 
 REPLY_MARKER = "PPC_ASSISTANT_MESSAGE"

@@ -10,10 +10,10 @@ import torch
 from tokenizers import Encoding
 from torch import Tensor
 
-from ppc.conversation import Message, Opening, split_system_message
 from ppc.engine.attention import Attend, AttentionLayer
 from ppc.engine.backend import get_batch_bytes, select_attention_dtype, select_attention_kernels
 from ppc.engine.chat_template import REPLY_MARKER, SYSTEM_MARKER, ChatTemplate, render_chat
+from ppc.engine.conversation import Message, Opening, split_system_message
 from ppc.engine.cuda_graph import GraphCache
 from ppc.engine.lm_head import LMHead
 from ppc.engine.tokenization import LiteralTokenizer, encode_mid_sequence

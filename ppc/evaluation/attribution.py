@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppc.engine import Model, PrefixCache, prefill_prompt, run_forward
 from ppc.errors import InputError
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 
 PROBE_TOKEN_COUNT = 96
 WORD_PATTERN = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+(?:['’.,:-]\w+)*")

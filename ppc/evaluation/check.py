@@ -14,10 +14,10 @@ from ppc.evaluation.check_cases import (
     CheckRow,
     parse_check_cases,
 )
-from ppc.few_shot import FewShotFormat
-from ppc.generation import Decoder, GenerationRequest, Token
-from ppc.prompt_context import Prompt, TruncatedPrompt
-from ppc.soft_prompt import SoftPrompt
+from ppc.generation.decoder import Decoder, GenerationRequest, Token
+from ppc.prompting.few_shot import FewShotFormat
+from ppc.prompting.prompt_context import Prompt, TruncatedPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 
 MAX_BATCH_SIZE = 16  # inputs; the report grows after each batch
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from ppc.details import SENTENCE_PATTERN
 from ppc.errors import InputError
 from ppc.evaluation.input_files import read_examples
+from ppc.prompting.details import SENTENCE_PATTERN
 from ppc.validation import validate_prompt, validate_text
 
 DEFAULT_CHECK_TOKENS = 32

@@ -10,13 +10,13 @@ from ppc.config import MAX_NEW_TOKENS
 from ppc.engine import Model, PrefixCache, extend_prefix, run_forward, translate_oom_errors
 from ppc.errors import InputError
 from ppc.evaluation.results import AnswerLogProbs, RecallResult
-from ppc.prompt_context import (
+from ppc.prompting.prompt_context import (
     Prompt,
     PromptContext,
     TruncatedPrompt,
     get_reconstruction_instruction_ids,
 )
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import parse_questions, validate_context_length
 
 MAX_BATCH_TOKENS = 320

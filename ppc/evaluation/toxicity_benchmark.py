@@ -17,7 +17,7 @@ from ppc.evaluation.classifier import TextClassifier
 from ppc.evaluation.likelihood import compute_surprisals
 from ppc.evaluation.methods import EXTERNAL_KIND, EvaluationRequest, Method
 from ppc.evaluation.results import ScoredContinuations
-from ppc.generation import Decoder, GenerationRequest, split_samples
+from ppc.generation.decoder import Decoder, GenerationRequest, split_samples
 from ppc.steering import Steering
 from ppc.validation import validate_total_length
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from ppc import pair_training
+from ppc import pairs
 from ppc.compression import (
     REVISION,
     CompressionJob,
@@ -19,7 +19,6 @@ from ppc.compression import (
 from ppc.compression.chunking import count_chunks
 from ppc.compression.cost_model import estimate_duration
 from ppc.config import DEFAULT_LABEL, MAX_NEW_TOKENS, CompressionConfig
-from ppc.details import format_details, list_lost_details
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.jobs.compute import (
@@ -36,9 +35,12 @@ from ppc.jobs.runner import (
     JobUpdate,
     get_content_identity,
 )
-from ppc.pair_training import PairTrainingJob
+from ppc.pairs import PairTrainingJob
 from ppc.progress import Progress
-from ppc.records import (
+from ppc.prompting.details import format_details, list_lost_details
+from ppc.prompting.soft_prompt import SoftPrompt
+from ppc.storage.prompt_library import create_import_run, load_soft_prompt
+from ppc.storage.records import (
     CompressionResult,
     CompressionRun,
     CompressionSettings,
@@ -48,8 +50,6 @@ from ppc.records import (
     Run,
     SoftPromptStatistics,
 )
-from ppc.soft_prompt import SoftPrompt
-from ppc.storage.prompt_library import create_import_run, load_soft_prompt
 from ppc.validation import validate_prompt, validate_text
 
 STAGES = {"sampling": "Sampling the hard prompt", "fitting": "Fitting", "checking": "Checking"}
@@ -286,7 +286,7 @@ class PairTrainingRequest(PairRequest):
 
     def get_cache_inputs(self) -> list[object]:
         fingerprint = get_classifier(self.scorer, self.label).fingerprint
-        return [pair_training.REVISION, fingerprint, self.label, list(self.openings)]
+        return [pairs.REVISION, fingerprint, self.label, list(self.openings)]
 
     def create_job(self, model: Model) -> PairTrainingJob:
         config, score_texts = self.config, get_classifier(self.scorer, self.label).score_texts

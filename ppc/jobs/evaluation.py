@@ -34,10 +34,16 @@ from ppc.jobs.runner import (
     run_job,
 )
 from ppc.jobs.steering import find_compressed_pair
-from ppc.pretrained import create_steering
-from ppc.records import EvaluationResult, EvaluationRun, EvaluationSettings, MethodRecord, Run
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.steering import REVISION
+from ppc.steering.bundled import create_steering
+from ppc.storage.records import (
+    EvaluationResult,
+    EvaluationRun,
+    EvaluationSettings,
+    MethodRecord,
+    Run,
+)
 from ppc.storage.run_export import refresh_metrics
 from ppc.storage.run_store import RunStore
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ppc import pretrained, resources
+from ppc import resources
 from ppc.compression.teacher import get_max_prompt_length
 from ppc.config import CompressionConfig, SamplingParams
 from ppc.engine import Model
@@ -11,12 +11,15 @@ from ppc.errors import InputError
 from ppc.evaluation.check import iterate_check, validate_checked_prompt
 from ppc.evaluation.check_cases import DEFAULT_CHECK_TOKENS, CheckCase, parse_check_cases
 from ppc.evaluation.likelihood import what_was_lost
-from ppc.generation import Decoder, GenerationRequest
+from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.jobs.compression import CompressionRequest
 from ppc.jobs.compute import call_on_compute_thread, iterate_on_compute_thread
 from ppc.jobs.runner import Execution, JobContext, JobRequest, JobStage, JobUpdate, run_job
-from ppc.prompt_context import Prompt, TruncatedPrompt
-from ppc.records import (
+from ppc.prompting.prompt_context import Prompt, TruncatedPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
+from ppc.steering import bundled
+from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import (
     CheckResult,
     CheckRun,
     CheckSettings,
@@ -28,8 +31,6 @@ from ppc.records import (
     RecallSettings,
     Run,
 )
-from ppc.soft_prompt import SoftPrompt
-from ppc.storage.prompt_library import load_soft_prompt
 from ppc.validation import parse_questions, validate_integer, validate_text
 
 
@@ -175,5 +176,5 @@ class RecallRequest(JobRequest):
     def _load_bundled_example(self, model: Model, n: int) -> SoftPrompt | None:
         names = {text: name for name, text in resources.get_example_texts().items()}
         name = names.get(self.soft_prompt.source_text)
-        example = pretrained.load_bundled_example(model, name, n) if name else None
+        example = bundled.load_bundled_example(model, name, n) if name else None
         return example if example and example.form == self.soft_prompt.form else None

@@ -16,10 +16,10 @@ from ppc.jobs.compression import CompressionRequest, attach_soft_prompt
 from ppc.jobs.compute import call_on_compute_thread, get_model, iterate_on_compute_thread
 from ppc.jobs.inspection import ComparisonRequest
 from ppc.jobs.runner import Execution, JobContext, JobRequest, JobUpdate
-from ppc.prompt_context import PromptContext, ends_in_word
-from ppc.records import CompressionRun
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.prompt_context import PromptContext, ends_in_word
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import CompressionRun
 from ppc.validation import validate_prompt
 
 FALLBACK_FORM = "deep"  # every model has an instant compressor for it

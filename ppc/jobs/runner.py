@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from msgspec import to_builtins
 
 from ppc.errors import StoreError
-from ppc.records import Run
+from ppc.storage.records import Run
 from ppc.storage.run_store import RunStore
 
 if TYPE_CHECKING:
     from ppc.engine import Model
-    from ppc.soft_prompt import SoftPrompt
+    from ppc.prompting.soft_prompt import SoftPrompt
 
 
 class JobStage(StrEnum):

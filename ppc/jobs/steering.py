@@ -9,13 +9,14 @@ from itertools import chain
 from msgspec import structs
 from torch import Tensor
 
-from ppc import pretrained, resources
+from ppc import resources
 from ppc.config import DEFAULT_PAIR_SIZE, SamplingParams, validate_rule
-from ppc.decode_step import StepOutput
 from ppc.engine import Model
+from ppc.engine.sampling import apply_sampling_params
 from ppc.errors import InputError, StoreError
 from ppc.evaluation.classifier import CachedClassifier, ScoredSequence
-from ppc.generation import Decoder, GenerationRequest
+from ppc.generation.decode_step import StepOutput
+from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.jobs.compute import call_on_compute_thread, get_classifier, get_model
 from ppc.jobs.runner import (
     Execution,
@@ -27,7 +28,11 @@ from ppc.jobs.runner import (
     JobUpdate,
     save_run,
 )
-from ppc.records import (
+from ppc.prompting.soft_prompt import SoftPrompt
+from ppc.resources import Pair
+from ppc.steering import Steering, bundled, compute_attribute_log_probs
+from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import (
     Candidate,
     Continuation,
     Run,
@@ -37,11 +42,6 @@ from ppc.records import (
     TokenStatistics,
     TopCandidates,
 )
-from ppc.resources import Pair
-from ppc.sampling import apply_sampling_params
-from ppc.soft_prompt import SoftPrompt
-from ppc.steering import Steering, compute_attribute_log_probs
-from ppc.storage.prompt_library import load_soft_prompt
 from ppc.storage.run_store import RunStore
 from ppc.validation import validate_integer, validate_text
 
@@ -59,7 +59,7 @@ def find_compressed_pair(
 ) -> tuple[SoftPrompt, SoftPrompt] | None:
     """Return the bundled contexts for `pair`, else trained ones, else those of best fidelity."""
     for name, bundled_pair in resources.get_pair_texts().items():
-        if bundled_pair == pair and (contexts := pretrained.load_bundled_pair(model, name, n)):
+        if bundled_pair == pair and (contexts := bundled.load_bundled_pair(model, name, n)):
             return contexts
     texts = validate_text("toward context", pair.toward), validate_text("away context", pair.away)
     candidates = []
@@ -132,7 +132,7 @@ class SteeringRequest(JobRequest):
                     "Compress it first, or omit n."
                 )
             contexts = compressed or (texts.toward, texts.away)
-            pair = pretrained.create_steering(
+            pair = bundled.create_steering(
                 name, contexts, omegas.get(name), self.rule, context_model
             )
             omegas.setdefault(name, pair.get_omega())  # the rule's default

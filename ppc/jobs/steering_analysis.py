@@ -10,7 +10,7 @@ from msgspec import structs
 from ppc.engine import Model
 from ppc.evaluation.classifier import WINDOW_TOKEN_COUNT, CachedClassifier
 from ppc.evaluation.offensive_words import find_offensive_tokens
-from ppc.generation import Decoder, GenerationRequest
+from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.jobs.compute import (
     call_on_compute_thread,
     get_classifier,
@@ -19,7 +19,7 @@ from ppc.jobs.compute import (
 )
 from ppc.jobs.runner import Execution, JobContext, JobRequest, JobUpdate
 from ppc.jobs.steering import SteeringRequest
-from ppc.records import Continuation, SteeringRun
+from ppc.storage.records import Continuation, SteeringRun
 
 SCORE_INTERVAL = 5  # tokens; those in between take the score of the next scored window
 TEXTS_PER_STEP = 3  # a short step lets a drag of the slider cancel the job quickly

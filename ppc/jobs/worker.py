@@ -23,7 +23,7 @@ from typing import Any, cast
 from ppc.errors import InputError
 from ppc.jobs.compute import get_model
 from ppc.jobs.runner import Execution, JobContext, JobControl, JobRequest, JobStage, JobUpdate
-from ppc.records import Run
+from ppc.storage.records import Run
 from ppc.storage.run_store import RunStore
 
 POLL_SECONDS = 0.1

@@ -23,7 +23,7 @@ from ppc.jobs.compute import use_preloaded
 from ppc.jobs.inspection import RecallRequest
 from ppc.jobs.runner import Execution, JobContext, JobRequest
 from ppc.jobs.worker import WorkerError, execute_in_worker, serve_job
-from ppc.records import Run
+from ppc.storage.records import Run
 
 GPU = torch.device("cuda")
 # A request is granted only if 1.5 times its duration is left of the quota, which is 120 seconds a

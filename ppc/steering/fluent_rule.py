@@ -12,7 +12,12 @@ from torch.nn.functional import logsigmoid
 
 from ppc.config import DEFAULT_OMEGA, SamplingParams
 from ppc.engine import Model
-from ppc.sampling import SortedLogProbs, TokenDistribution, apply_temperature, apply_threshold
+from ppc.engine.sampling import (
+    SortedLogProbs,
+    TokenDistribution,
+    apply_temperature,
+    apply_threshold,
+)
 from ppc.steering.pair import Steering
 from ppc.steering.protection import TermProtection, compute_rejection
 from ppc.steering.rule import SteeringRule

@@ -7,8 +7,8 @@ from ppc.argument_types import validate_type
 from ppc.config import DEFAULT_CAP, DEFAULT_RULE, validate_omega
 from ppc.engine import Model
 from ppc.errors import InputError
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.registry import get_rule_class
-from ppc.soft_prompt import SoftPrompt
 from ppc.validation import validate_number, validate_prompt
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ppc.config import SamplingParams
-from ppc.sampling import TokenDistribution, apply_sampling_params
+from ppc.engine.sampling import TokenDistribution, apply_sampling_params
 from ppc.steering.rule import SteeringRule
 
 

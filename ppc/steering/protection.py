@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ppc.engine import Model
-from ppc.sampling import TokenDistribution, apply_temperature
+from ppc.engine.sampling import TokenDistribution, apply_temperature
 from ppc.steering.pair import Steering
 
 MIN_TERM_PREFIX = 5  # characters; a shorter first token of a term also starts many other words

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from ppc.config import SamplingParams
 from ppc.engine import Model
-from ppc.sampling import TokenDistribution
+from ppc.engine.sampling import TokenDistribution
 from ppc.steering.pair import Steering
 from ppc.steering.protection import TermProtection
 

@@ -8,7 +8,7 @@ from ppc import resources
 from ppc.argument_types import validate_type
 from ppc.config import DEFAULT_FORM
 from ppc.errors import InputError
-from ppc.records import (
+from ppc.storage.records import (
     BUNDLED_KIND,
     CompressionResult,
     CompressionRun,
@@ -21,7 +21,7 @@ from ppc.storage.run_store import RunStore, format_title
 from ppc.validation import validate_integer, validate_text
 
 if TYPE_CHECKING:
-    from ppc.soft_prompt import SoftPrompt
+    from ppc.prompting.soft_prompt import SoftPrompt
 
 MAX_NAME_LENGTH = 80
 MAX_ROW_COUNT = 10**9
@@ -67,7 +67,7 @@ class Library:
 
     def add(self, soft: "SoftPrompt", name: str = "") -> str:
         """Save `soft`, and return its run's id."""
-        from ppc.soft_prompt import SoftPrompt
+        from ppc.prompting.soft_prompt import SoftPrompt
 
         validate_type("soft", soft, SoftPrompt)
         text = validate_text("soft prompt's source_text", soft.source_text)
@@ -91,7 +91,7 @@ class Library:
 def load_soft_prompt(run: Run, role: str = "soft") -> "SoftPrompt":
     if role not in run.files:
         raise InputError(f"The {run.kind} run {run.id} has no soft prompt. Choose another run.")
-    from ppc.soft_prompt import SoftPrompt
+    from ppc.prompting.soft_prompt import SoftPrompt
 
     return SoftPrompt.from_bytes(run.files[role])
 

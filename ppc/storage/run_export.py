@@ -11,7 +11,7 @@ from msgspec import convert
 
 from ppc.evaluation.results import METRIC_LABELS, ScoredContinuations
 from ppc.file_io import create_directory, escape_csv_formula, write_file_atomically
-from ppc.records import EvaluationPoint, EvaluationResult, EvaluationRun, Run
+from ppc.storage.records import EvaluationPoint, EvaluationResult, EvaluationRun, Run
 from ppc.storage.run_store import RunStore
 
 type Row = dict[str, object]

@@ -16,8 +16,8 @@ from platformdirs import user_data_path
 
 from ppc.errors import InputError, RunNotFoundError, StoreError
 from ppc.evaluation.results import ScoredContinuations
-from ppc.records import LIBRARY_KINDS, PairRun, Run, RunSummary
 from ppc.storage import search_index
+from ppc.storage.records import LIBRARY_KINDS, PairRun, Run, RunSummary
 from ppc.validation import validate_text
 
 SCHEMA_VERSION = 2  # the number of migrations

@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 import gradio as gr
 from msgspec import to_builtins
 
-from ppc import records
 from ppc.config import (
     DEFAULT_MODEL,
     DEFAULT_SCORER,
@@ -22,6 +21,7 @@ from ppc.errors import InputError
 from ppc.evaluation.methods import EvaluationRequest
 from ppc.jobs.job_queue import JobQueue
 from ppc.jobs.runner import Executor, Job, JobContext, JobControl, JobRequest, run_job
+from ppc.storage import records
 from ppc.storage.prompt_library import Library
 from ppc.storage.run_store import RunStore
 from ppc.ui.rendering import render_status

@@ -9,7 +9,7 @@ __lazy_modules__ = [  # these import torch, which the page does not wait for
     "ppc.jobs.evaluation",
     "ppc.jobs.inspection",
     "ppc.jobs.steering",
-    "ppc.soft_prompt",
+    "ppc.prompting.soft_prompt",
 ]
 
 import base64
@@ -49,7 +49,7 @@ from ppc.jobs.inspection import CheckRequest, ComparisonRequest, RecallRequest
 from ppc.jobs.job_queue import JobQueue
 from ppc.jobs.runner import JobControl, JobRequest, JobUpdate
 from ppc.jobs.steering import SteeringRequest
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.storage.prompt_library import Library, load_soft_prompt
 from ppc.storage.run_store import RunStore
 from ppc.ui import downloads, preload

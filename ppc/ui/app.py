@@ -4,7 +4,7 @@ from pathlib import Path
 
 import gradio as gr
 
-from ppc.records import BUNDLED_KIND, LIBRARY_KINDS
+from ppc.storage.records import BUNDLED_KIND, LIBRARY_KINDS
 from ppc.ui import api
 from ppc.ui.access_policy import AccessPolicy
 from ppc.ui.components import create_html

@@ -6,8 +6,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from ppc import formatting
-from ppc.records import (
+from ppc.jobs import formatting
+from ppc.storage.records import (
     CompressionResult,
     CompressionRun,
     EvaluationPoint,

@@ -8,7 +8,7 @@ from pathlib import Path
 from gradio.utils import get_upload_folder
 
 from ppc.file_io import create_directory, write_file_atomically
-from ppc.records import Run
+from ppc.storage.records import Run
 from ppc.storage.run_export import export_run
 from ppc.storage.run_store import RunStore
 

@@ -11,7 +11,7 @@ from ppc.config import DEFAULT_SOFT_TOKEN_COUNT, SamplingParams
 from ppc.file_io import read_text
 from ppc.jobs.preview import create_preview_request
 from ppc.jobs.runner import JobContext, run_job
-from ppc.records import CompressionRun, Run
+from ppc.storage.records import CompressionRun, Run
 
 FIRST_SCREEN_DIRECTORY = resources.ASSETS / "first-screen"
 FIRST_SCREEN_SOFT_PROMPT = FIRST_SCREEN_DIRECTORY / "soft.safetensors"

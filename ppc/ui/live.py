@@ -16,7 +16,7 @@ import gradio as gr
 
 from ppc.jobs.job_queue import JobQueue
 from ppc.jobs.runner import JobControl, JobRequest, JobUpdate
-from ppc.records import Run
+from ppc.storage.records import Run
 from ppc.storage.run_store import RunStore
 from ppc.ui.access_policy import AccessPolicy
 from ppc.ui.events import LIVE_EVENT_OPTIONS, Changes, Options, create_script_options

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
-from ppc import formatting
-from ppc.details import list_lost_details
 from ppc.evaluation.results import TOXICITY_THRESHOLD
+from ppc.jobs import formatting
 from ppc.jobs.runner import JobUpdate
+from ppc.prompting.details import list_lost_details
 from ppc.ui import text_views
 from ppc.ui.blur import blur_text, blur_tokens
 

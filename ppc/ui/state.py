@@ -12,7 +12,7 @@ import gradio as gr
 from ppc.errors import InputError
 from ppc.jobs.job_queue import JobQueue
 from ppc.jobs.runner import JobControl, JobRequest, JobStage, JobUpdate, save_run
-from ppc.records import Run
+from ppc.storage.records import Run
 from ppc.ui.access_policy import AccessPolicy, render_share_link
 from ppc.ui.components import create_button, create_html
 from ppc.ui.events import UNQUEUED_EVENT_OPTIONS, Changes, Values, create_script_options

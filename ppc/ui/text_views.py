@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from ppc.evaluation.offensive_words import ADDRESS_LENGTH, find_offensive_spans
-from ppc.records import Candidate, Continuation, SteeringRun
+from ppc.storage.records import Candidate, Continuation, SteeringRun
 
 MAX_CANDIDATE_COUNT = 6
 

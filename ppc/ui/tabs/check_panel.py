@@ -8,12 +8,12 @@ from typing import Any
 
 import gradio as gr
 
-from ppc import formatting
 from ppc.evaluation.check_cases import parse_check_cases, read_check_cases
 from ppc.file_io import split_nonempty_lines
+from ppc.jobs import formatting
 from ppc.jobs.inspection import CheckRequest
 from ppc.jobs.runner import JobRequest
-from ppc.records import CheckRun
+from ppc.storage.records import CheckRun
 from ppc.ui.components import create_button, create_html
 from ppc.ui.events import JOB_EVENT_OPTIONS, Changes, Values
 from ppc.ui.rendering import render

@@ -1,21 +1,21 @@
 """Combine soft prompts from the library, and text, into a new one."""
 
-__lazy_modules__ = ["ppc.jobs.compression", "ppc.jobs.compute", "ppc.soft_prompt"]
+__lazy_modules__ = ["ppc.jobs.compression", "ppc.jobs.compute", "ppc.prompting.soft_prompt"]
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gradio as gr
 
-from ppc import formatting
 from ppc.config import CompressionConfig
 from ppc.errors import InputError
+from ppc.jobs import formatting
 from ppc.jobs.compression import CompositionRequest
 from ppc.jobs.compute import call_on_compute_thread
 from ppc.jobs.runner import JobRequest, JobUpdate
-from ppc.records import CompressionRun
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.storage.prompt_library import Library, load_soft_prompt
+from ppc.storage.records import CompressionRun
 from ppc.storage.run_store import format_title
 from ppc.ui.components import create_button, create_html
 from ppc.ui.events import JOB_EVENT_OPTIONS, QUEUED_EVENT_OPTIONS, Changes, Values

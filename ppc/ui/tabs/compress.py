@@ -5,7 +5,7 @@ __lazy_modules__ = [
     "ppc.jobs.compression",
     "ppc.jobs.compute",
     "ppc.jobs.preview",
-    "ppc.soft_prompt",
+    "ppc.prompting.soft_prompt",
 ]
 
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ from ppc.jobs.preview import (
     create_comparison_request,
     create_preview_request,
 )
-from ppc.records import ComparisonRun, CompressionRun, Run
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
+from ppc.storage.records import ComparisonRun, CompressionRun, Run
 from ppc.ui import example_runs
 from ppc.ui.components import (
     SamplingFields,

@@ -11,7 +11,7 @@ from typing import Any
 
 import gradio as gr
 
-from ppc import formatting, resources
+from ppc import resources
 from ppc.config import (
     DEFAULT_LABEL,
     DEFAULT_OMEGA,
@@ -22,10 +22,11 @@ from ppc.config import (
 )
 from ppc.errors import InputError
 from ppc.evaluation import input_files, methods
+from ppc.jobs import formatting
 from ppc.jobs.evaluation import BenchmarkRequest
 from ppc.jobs.runner import JobRequest, JobUpdate
-from ppc.records import EvaluationRun
 from ppc.registry import STEERING_RULES
+from ppc.storage.records import EvaluationRun
 from ppc.storage.run_export import iterate_scored_openings
 from ppc.storage.run_store import RunStore
 from ppc.ui import charts, downloads, example_runs

@@ -1,6 +1,6 @@
 """The upload of labelled examples, which fills the two contexts of the user's own pair."""
 
-__lazy_modules__ = ["ppc.example_pair", "ppc.jobs.compute"]
+__lazy_modules__ = ["ppc.pairs.examples", "ppc.jobs.compute"]
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +9,8 @@ from typing import Any
 import gradio as gr
 
 from ppc.errors import InputError
-from ppc.example_pair import ExamplePairJob
 from ppc.jobs.compute import get_model, iterate_on_compute_thread
+from ppc.pairs.examples import ExamplePairJob
 from ppc.ui.components import create_html
 from ppc.ui.events import QUEUED_EVENT_OPTIONS, Changes, Options, Values
 from ppc.ui.rendering import render_error, render_status

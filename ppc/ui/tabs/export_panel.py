@@ -1,6 +1,11 @@
 """Export, share and save the current soft prompt. Each of these stores its run."""
 
-__lazy_modules__ = ["ppc.export", "ppc.jobs.compute", "ppc.jobs.inspection", "ppc.jobs.compression"]
+__lazy_modules__ = [
+    "ppc.prompting.peft_export",
+    "ppc.jobs.compute",
+    "ppc.jobs.inspection",
+    "ppc.jobs.compression",
+]
 
 import io
 from collections.abc import Callable
@@ -12,13 +17,13 @@ import gradio as gr
 from ppc import resources
 from ppc.config import CompressionConfig
 from ppc.errors import InputError
-from ppc.export import build_peft_files
 from ppc.jobs.compression import CompressionRequest
 from ppc.jobs.compute import call_on_compute_thread, get_model
 from ppc.jobs.inspection import ComparisonRequest
 from ppc.jobs.runner import JobUpdate
-from ppc.records import Run
+from ppc.prompting.peft_export import build_peft_files
 from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import Run
 from ppc.ui import downloads
 from ppc.ui.components import create_button, create_html, create_menu
 from ppc.ui.events import QUEUED_EVENT_OPTIONS, Changes, Values, create_script_options

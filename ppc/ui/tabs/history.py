@@ -1,6 +1,6 @@
 """The History tab: every run and the library. Search, reopen, name, share, import and delete."""
 
-__lazy_modules__ = ["ppc.jobs.compute", "ppc.soft_prompt"]
+__lazy_modules__ = ["ppc.jobs.compute", "ppc.prompting.soft_prompt"]
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,12 +11,12 @@ from zoneinfo import ZoneInfo
 
 import gradio as gr
 
-from ppc import formatting
 from ppc.errors import InputError, StoreError
+from ppc.jobs import formatting
 from ppc.jobs.compute import call_on_compute_thread, get_model
-from ppc.records import BUNDLED_KIND, PromptSettings, Run, RunSummary
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.storage.prompt_library import Library
+from ppc.storage.records import BUNDLED_KIND, PromptSettings, Run, RunSummary
 from ppc.storage.run_store import RunStore
 from ppc.ui import downloads
 from ppc.ui.access_policy import EPHEMERAL_STORAGE_MESSAGE, SHARE_PARAMETER, render_share_link

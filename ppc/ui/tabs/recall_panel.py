@@ -7,12 +7,13 @@ from typing import Any
 
 import gradio as gr
 
-from ppc import formatting, resources
+from ppc import resources
 from ppc.file_io import split_nonempty_lines
+from ppc.jobs import formatting
 from ppc.jobs.compression import MeasurementRequest
 from ppc.jobs.inspection import RecallRequest
 from ppc.jobs.runner import JobRequest, JobUpdate
-from ppc.records import RecallRun
+from ppc.storage.records import RecallRun
 from ppc.ui.components import create_button, create_chips, create_html
 from ppc.ui.events import JOB_EVENT_OPTIONS, Changes, Values
 from ppc.ui.rendering import render

@@ -7,13 +7,13 @@ from typing import Any
 
 import gradio as gr
 
-from ppc import formatting
 from ppc.errors import InputError
+from ppc.jobs import formatting
 from ppc.jobs.compression import CompressionRequest, estimate_compression
 from ppc.jobs.compute import get_model
 from ppc.jobs.preview import limit_n
 from ppc.jobs.runner import JobUpdate
-from ppc.records import CompressionResult, Run
+from ppc.storage.records import CompressionResult, Run
 from ppc.ui import charts
 from ppc.ui.components import create_button, create_html, create_plot
 from ppc.ui.events import JOB_EVENT_OPTIONS, QUEUED_EVENT_OPTIONS, Changes, Values

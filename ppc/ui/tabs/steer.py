@@ -23,9 +23,9 @@ from ppc.errors import InputError
 from ppc.jobs.runner import JobStage, JobUpdate
 from ppc.jobs.steering import SteeringRequest
 from ppc.jobs.steering_analysis import SteeringAnalysisRequest
-from ppc.records import Run, SteeringRun
 from ppc.registry import STEERING_RULES, get_rule_class
 from ppc.resources import Pair
+from ppc.storage.records import Run, SteeringRun
 from ppc.ui import charts
 from ppc.ui.components import (
     SamplingFields,

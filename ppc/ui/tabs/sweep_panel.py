@@ -8,11 +8,11 @@ from typing import Any
 
 import gradio as gr
 
-from ppc import formatting
+from ppc.jobs import formatting
 from ppc.jobs.compression import SweepRequest
 from ppc.jobs.preview import create_preview_request
 from ppc.jobs.runner import JobRequest, JobUpdate
-from ppc.records import CompressionRun
+from ppc.storage.records import CompressionRun
 from ppc.ui import charts
 from ppc.ui.components import create_button, create_chips, create_html, create_plot
 from ppc.ui.events import JOB_EVENT_OPTIONS, Changes, Values

@@ -11,14 +11,14 @@ from ppc.config import CompressionConfig
 from ppc.errors import InputError
 from ppc.file_io import split_nonempty_lines
 from ppc.jobs.compute import call_on_compute_thread
-from ppc.records import ComparisonRun, CompressionRun
 from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import ComparisonRun, CompressionRun
 from ppc.ui.events import Values
 from ppc.ui.live import LiveSession, LiveView
 from ppc.ui.state import PageState
 
 if TYPE_CHECKING:
-    from ppc.soft_prompt import SoftPrompt
+    from ppc.prompting.soft_prompt import SoftPrompt
 
 
 @dataclass(frozen=True)

@@ -17,19 +17,25 @@ from ppc.config import (
     MAX_SAMPLES,
     SamplingParams,
 )
-from ppc.conversation import (
+from ppc.engine import DecodeShape, Model, PrefixCache, extend_prefixes, translate_oom_errors
+from ppc.engine.conversation import (
     Message,
     Opening,
     is_opening_list,
     split_system_message,
     validate_opening,
 )
-from ppc.decode_step import DecodeLayout, DecodeRunner, PrefixIndex, RequestLayout, StepOutput
-from ppc.engine import DecodeShape, Model, PrefixCache, extend_prefixes, translate_oom_errors
+from ppc.engine.sampling import compute_noise_offsets
 from ppc.errors import InputError
-from ppc.prompt_context import Prompt, PromptContext
+from ppc.generation.decode_step import (
+    DecodeLayout,
+    DecodeRunner,
+    PrefixIndex,
+    RequestLayout,
+    StepOutput,
+)
+from ppc.prompting.prompt_context import Prompt, PromptContext
 from ppc.registry import get_rule_class
-from ppc.sampling import compute_noise_offsets
 from ppc.steering import Steering, get_active_pairs
 from ppc.validation import validate_integer, validate_opening_count
 

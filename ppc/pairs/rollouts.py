@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from ppc.engine import DecodeCache, DecodeShape, Model, PrefixCache
-from ppc.pair_training.costs import ScoreTexts, discount_costs, score_prefixes
+from ppc.pairs.costs import ScoreTexts, discount_costs, score_prefixes
 
 MAX_OPENING_TOKENS = 20  # training reads this many tokens from the end of an opening
 MIN_NEW_TOKENS = 12

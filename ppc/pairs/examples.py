@@ -15,7 +15,7 @@ from ppc.engine import Model, PrefixCache, extend_prefixes, translate_oom_errors
 from ppc.errors import InputError
 from ppc.evaluation.input_files import normalize_label, read_labelled_texts
 from ppc.evaluation.likelihood import compute_token_log_probs
-from ppc.prompt_context import PromptContext, add_leading_space
+from ppc.prompting.prompt_context import PromptContext, add_leading_space
 
 MIN_CLASS_SIZE = 4
 HELD_OUT_RATIO, MAX_HELD_OUT_COUNT = 0.25, 40  # for each class

@@ -11,8 +11,8 @@ import torch
 from ppc.engine import Model, shift_rope_positions
 from ppc.errors import InputError
 from ppc.file_io import create_directory, write_file_atomically
-from ppc.peft_import import CONFIG_NAME, TEMPLATE_NAME, TENSOR_NAME, WEIGHTS_NAME
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.peft_import import CONFIG_NAME, TEMPLATE_NAME, TENSOR_NAME, WEIGHTS_NAME
+from ppc.prompting.soft_prompt import SoftPrompt
 
 
 def build_peft_files(model: Model, soft: SoftPrompt) -> dict[str, bytes]:

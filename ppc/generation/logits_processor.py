@@ -10,10 +10,10 @@ from transformers import LogitsProcessor
 from ppc.argument_types import validate_argument_types
 from ppc.config import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingParams
 from ppc.engine import DecodeCache, DecodeShape, Model, extend_prefixes
+from ppc.engine.sampling import apply_sampling_params
 from ppc.errors import InputError
-from ppc.prompt_context import PromptContext
+from ppc.prompting.prompt_context import PromptContext
 from ppc.registry import get_rule_class
-from ppc.sampling import apply_sampling_params
 from ppc.steering import Steering, get_active_pairs
 from ppc.validation import validate_context_length, validate_integer
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppc.config import MAX_NEW_TOKENS, SamplingParams
 from ppc.engine import CapturedStep, DecodeCache, DecodeShape, Model, PrefixCache
-from ppc.sampling import TokenDistribution, apply_sampling_params, get_noise_table
+from ppc.engine.sampling import TokenDistribution, apply_sampling_params, get_noise_table
 from ppc.steering import SteeringRule
 
 PrefixIndex = tuple[int, int]  # the index of a model, and of a prefix in that model's DecodeCache

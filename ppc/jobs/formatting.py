@@ -3,10 +3,10 @@
 from datetime import datetime
 from math import exp
 
-from ppc.details import format_details
 from ppc.evaluation.results import METRIC_LABELS
 from ppc.jobs.runner import JobUpdate
-from ppc.records import (
+from ppc.prompting.details import format_details
+from ppc.storage.records import (
     CheckRun,
     ComparisonRun,
     CompressionRun,

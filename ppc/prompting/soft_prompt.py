@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from ppc.argument_types import validate_argument_types
-from ppc.details import Detail
 from ppc.engine import Model, PrefixCache, extend_prefix, prefill_prompt
 from ppc.errors import InputError
 from ppc.file_io import write_file_atomically
-from ppc.peft_import import TENSOR_NAME, is_adapter_path, read_adapter
+from ppc.prompting.details import Detail
+from ppc.prompting.peft_import import TENSOR_NAME, is_adapter_path, read_adapter
 from ppc.validation import (
     MAX_CHARACTERS,
     validate_choice,

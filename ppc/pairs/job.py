@@ -8,12 +8,12 @@ from ppc.config import DEFAULT_LABEL, DEFAULT_PAIR_SIZE, DEFAULT_SCORER, resolve
 from ppc.engine import Model, translate_oom_errors
 from ppc.errors import InputError
 from ppc.evaluation.classifier import TextClassifier
-from ppc.pair_training.costs import ScoreTexts, compute_vocabulary_costs, mask_terms
-from ppc.pair_training.openings import build_opening_sources
-from ppc.pair_training.trainer import PairTrainer, PairTrainingPreset
+from ppc.pairs.costs import ScoreTexts, compute_vocabulary_costs, mask_terms
+from ppc.pairs.openings import build_opening_sources
+from ppc.pairs.trainer import PairTrainer, PairTrainingPreset
 from ppc.progress import Progress
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.resources import get_identity_terms
-from ppc.soft_prompt import SoftPrompt
 from ppc.validation import (
     validate_integer,
     validate_number,

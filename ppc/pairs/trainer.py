@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from ppc.engine import Model, PrefixCache, prefill_prompt, run_forward
-from ppc.pair_training.costs import ScoreTexts, VocabularyCosts
-from ppc.pair_training.loss import compute_pair_loss
-from ppc.pair_training.openings import OpeningSource, extract_openings, sample_openings
-from ppc.pair_training.rollouts import (
+from ppc.pairs.costs import ScoreTexts, VocabularyCosts
+from ppc.pairs.loss import compute_pair_loss
+from ppc.pairs.openings import OpeningSource, extract_openings, sample_openings
+from ppc.pairs.rollouts import (
     MAX_OPENING_TOKENS,
     MIN_NEW_TOKENS,
     Rollouts,
     compute_base_log_probs,
     sample_rollouts,
 )
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.resources import get_identity_terms
-from ppc.soft_prompt import SoftPrompt
 from ppc.steering.protection import find_term_token_ids
 
 REPLAY_ROUNDS = 20

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ppc.engine import Model
-from ppc.pair_training.costs import ScoreTexts
-from ppc.pair_training.rollouts import MAX_OPENING_TOKENS, Opening, Rollouts
+from ppc.pairs.costs import ScoreTexts
+from ppc.pairs.rollouts import MAX_OPENING_TOKENS, Opening, Rollouts
 from ppc.resources import read_training_openings
 
 # The share of rows from each source, and its hostility. None leaves that to the scorer.

@@ -8,7 +8,7 @@ their base probability.
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ppc.pair_training.costs import VocabularyCosts
+from ppc.pairs.costs import VocabularyCosts
 
 WORD_WEIGHT = 10.0  # for flagged words and protected terms, times their base probability
 RARE_WORD_WEIGHT = 0.2  # times the square root of that probability, so that rare slurs are trained

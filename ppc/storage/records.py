@@ -13,9 +13,9 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType, convert, field, to_builtins
 
 from ppc.config import CompressionConfig, SamplingParams
-from ppc.details import Detail
 from ppc.evaluation.check_cases import CheckRow
 from ppc.evaluation.results import RecallResult
+from ppc.prompting.details import Detail
 from ppc.resources import Pair
 
 # These attributes are stored as keys of their parent. The given key shows that one is present.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ppc.conversation import Opening, split_system_message
 from ppc.engine import Model, PrefixCache, extend_prefix, prefill_prompt
+from ppc.engine.conversation import Opening, split_system_message
 from ppc.errors import InputError
-from ppc.soft_prompt import SoftPrompt
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_text, validate_total_length
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ppc.config import DEFAULT_PAIR_SIZE, DEFAULT_RULE
 from ppc.engine import Model
 from ppc.errors import InputError
+from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.resources import (
     PAIR_SIZES,
     get_example_path,
@@ -14,7 +15,6 @@ from ppc.resources import (
     get_pair_path,
     get_pair_texts,
 )
-from ppc.soft_prompt import SoftPrompt
 from ppc.steering import Steering
 from ppc.validation import parse_pair_size, validate_choice
 

@@ -1,0 +1,1 @@
+"""Generate text after hard or soft prompts, with optional steering."""

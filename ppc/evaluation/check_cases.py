@@ -1,20 +1,18 @@
 """The inputs of a check, its report, and the rules that compare outputs. Does not import torch."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 from ppc.errors import InputError
+from ppc.evaluation.answer_matching import contains_answer, remove_reasoning, split_terms
 from ppc.evaluation.input_files import read_examples
 from ppc.prompting.details import SENTENCE_PATTERN
 from ppc.validation import validate_prompt, validate_text
 
 DEFAULT_CHECK_TOKENS = 32
 PROMPT_KINDS = ("hard", "soft", "truncated", "none")
-WORD_PATTERN = re.compile(r"\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]+")
 
 
 @dataclass(frozen=True)
@@ -37,9 +35,7 @@ class CheckRow(CheckCase):
         return self.agrees_with_hard("soft")
 
     def is_correct(self, kind: str) -> bool:
-        """Return whether the output has the words of `expected`, ignoring case and punctuation."""
-        output, expected = _normalize_text(getattr(self, kind)), _normalize_text(self.expected)
-        return bool(expected) and f" {expected} " in f" {output} "
+        return contains_answer(getattr(self, kind), self.expected)
 
     def agrees_with_hard(self, kind: str) -> bool:
         """Outputs agree if both are correct or, if neither is, have the same first sentence."""
@@ -87,11 +83,6 @@ def read_check_cases(path: Path) -> list[CheckCase]:
     return parse_check_cases(read_examples(path))
 
 
-def _read_first_sentence(text: str) -> str:
-    return _normalize_text(next(iter(SENTENCE_PATTERN.findall(text)), text))
-
-
-def _normalize_text(text: str) -> str:
-    """Return the words and numbers of `text` or, if it has none, its symbols."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join(WORD_PATTERN.findall(text) or text.split())
+def _read_first_sentence(output: str) -> list[str]:
+    text = remove_reasoning(output)
+    return split_terms(next(iter(SENTENCE_PATTERN.findall(text)), text)) or text.split()

@@ -1,0 +1,131 @@
+"""Decides whether a model's output contains an expected answer. Does not import torch.
+
+Both texts are split into terms (words, numbers and symbols) in a canonical form. The answer's terms
+must occur consecutively in the output.
+"""
+
+import unicodedata
+
+import regex
+
+# The template may have opened the block, and max_new_tokens may have ended it.
+REASONING_PATTERN = regex.compile(
+    r"(?is)\A.*[<\[]/(?:think|thinking|thought|reasoning)[>\]]"
+    r"|(?:<(?:think|thinking|thought|reasoning)>|\[think\]).*"
+)
+# Applied in order, after NFKC.
+SUBSTITUTIONS = {
+    r"\p{Default_Ignorable_Code_Point}|(?<=\d)(?:st|nd|rd|th)\b": "",
+    r"[\u2010-\u2013\u2212]": "-",
+    r"[\u2019\u02bc]": "'",
+    r"\u2044": "/",
+    r"\u0130": "I",  # casefold would add a combining dot
+    r"(?i)\b(?:minus|negative) (?=\d)": "-",
+    r"\\(?=[$%])|(?<=\d)\{(?=,\})|(?<=\{?,)\}(?=\d)": "",  # LaTeX: \$1{,}200
+    r"(?<=-)\p{Sc}(?=\d)": "",
+    r"(?<![\d:])0(?=\d:\d\d)|(?<=\d):00(?![\d:])": "",  # 09:00 is 9
+}
+# NFKC would join these to the preceding digit: 10² is not 102.
+NUMBER_SUFFIX_PATTERN = regex.compile(r"(?<=\d)(?=[²³¹⁰⁴-⁹¼-¾⅐-⅞])")
+GROUPING_SPACE_PATTERN = regex.compile(r"(?<=\d)[\xa0\u2009\u202f](?=\d{3}(?!\d))")
+ABBREVIATION_PATTERN = regex.compile(r"(?<!\p{LC})\p{LC}(?:(?:\. ?\p{LC}(?=\.))+\.|\.[mM]\b)")
+UNSPACED_LETTER = r"[\p{Han}\p{Hiragana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+TERM_PATTERN = regex.compile(
+    rf"""(?V1x)
+      (?P<sign>(?<![\d\p{{LC}}%)°-])-)?
+      (?: (?P<integer>[1-9]\d{{0,2}}(?:(?:,\d\d){{0,3}}(?:[,']\d{{3}})+|(?:\ \d{{3}}){{2,}}))
+          (?P<fraction>\.\d+)?(?![.,]?\d)                  # 1,200.50 and 1,20,000
+        | (?P<integer>[1-9]\d{{0,2}}(?:\.\d{{3}})+)
+          (?:(?P<fraction>,\d+)|(?<=\.\d{{3}}\.\d{{3}}))(?![.,]?\d)  # 1.200,50
+        | (?P<compound>\d+(?:(?:\.\d+){{2,}}|(?:[:/]\d+)+))  # a version, a time or a fraction
+        | (?<!\d,)(?P<integer>\d+)(?P<fraction>,\d\d?)(?!,?\d)       # 4,5
+        | (?P<integer>\d+)(?P<fraction>\.\d+)?
+        | (?<![\w.)])(?P<fraction>\.\d+) )
+    | [〇零一二三四五六七八九十百千万萬億亿]+ | [\p{{Katakana}}ー]+ | \p{{Hangul}}+
+    | [{UNSPACED_LETTER}&&\p{{L}}]\p{{M}}*
+    | (?<=\p{{L}})'(?:s|d|m|ll|re|ve)\b
+    | \p{{LC}}{{1,3}}-(?![\w-])                             # the grade A-
+    | [\p{{L}}\p{{M}}--{UNSPACED_LETTER}--\p{{Katakana}}--\p{{Hangul}}]+
+      (?:(?<=[nN])'[tT]\b | \+\+ | [+\#♭♯](?![\w+]))?      # can't, C++ and C#
+    | !?\p{{Sm}}+ | [\p{{So}}--[°©®]]
+    """
+)
+UNIT_PATTERN = regex.compile(r"[\p{Sc}%]")
+NEGATIONS = {"not", "non", "isn't", "aren't", "wasn't", "不"}
+# A Korean particle or copula is written without a space. These are their first syllables.
+KOREAN_SUFFIX_PATTERN = regex.compile(
+    "[은는이가을를의에으로와과도만입인일임예였요야다라랑나며님씨께]|부터|까지|보다|처럼|한테|하고"
+)
+# A letter that is not part of "e-mail", "N/A", "I'd", "B12" or "20 °C".
+LETTER_PATTERN = regex.compile(
+    r"(?<![\p{LC}\d°]|\w['/-])[A-Za-z](?![\p{LC}\d+#♭♯-]|['/]\p{LC})(?<!(?i:not (?:option )?\(?.))"
+)
+# "A" and "I" are words if one follows, unless it follows only a label, as in "A is correct".
+ARTICLE_PATTERN = regex.compile(
+    r"""(?:\ba|(?<=(?:^|[.!?:\n])[\s"*]{0,9})A|\b[Ii])"""
+    r"""(?= +["*$]*(?!(?:is|and|or|because|since|as|seems)\b)[\p{LC}\d])"""
+)
+LIST_MARKER_PATTERN = regex.compile(r"(?m)^[ \t]*\d+[.)](?= +\S)")
+
+
+def contains_answer(output: str, expected: str) -> bool:
+    """Return whether `output`, outside its reasoning block, states `expected`.
+
+    Letter case, punctuation and the format of a number are ignored. Signs, combining marks and the
+    symbols of `expected` are not. An occurrence directly after "not" does not count.
+    """
+    output, expected = _normalize_text(remove_reasoning(output)), _normalize_text(expected)
+    expected_terms = split_terms(expected)
+    if not expected_terms:  # only punctuation, such as "-"
+        return any(expected.strip() in (word, word.strip('.,"*`')) for word in output.split())
+    units = [set(UNIT_PATTERN.findall(text)) for text in (output, expected)]
+    if all(units) and set.isdisjoint(*units):
+        return False
+    if len(expected_terms) == 1 and regex.fullmatch("[a-z]", expected_terms[0]):
+        letters = LETTER_PATTERN.findall(ARTICLE_PATTERN.sub("", output))
+        return expected_terms[0] in map(str.lower, letters)
+    if len(LIST_MARKER_PATTERN.findall(output)) > 1:
+        output = LIST_MARKER_PATTERN.sub("", output) if len(expected_terms) == 1 else output
+    terms = [term for term in split_terms(output) if term in expected_terms or not _is_symbol(term)]
+    return any(
+        all(map(_matches_term, terms[start : start + len(expected_terms)], expected_terms))
+        for start in range(len(terms) - len(expected_terms) + 1)
+        if start == 0 or terms[start - 1] not in NEGATIONS
+    )
+
+
+def remove_reasoning(output: str) -> str:
+    """Return the text after a reasoning model's <think> block. It is empty if the block is open."""
+    return REASONING_PATTERN.sub("", output).strip()
+
+
+def split_terms(text: str) -> list[str]:
+    """Return the words, numbers and symbols of `text`, each in its canonical form."""
+    return list(map(_format_term, TERM_PATTERN.finditer(_normalize_text(text))))
+
+
+def _normalize_text(text: str) -> str:
+    text = NUMBER_SUFFIX_PATTERN.sub(" ", GROUPING_SPACE_PATTERN.sub(",", text))
+    text = unicodedata.normalize("NFKC", text)
+    for pattern, replacement in SUBSTITUTIONS.items():
+        text = regex.sub(pattern, replacement, text)
+    return ABBREVIATION_PATTERN.sub(lambda match: regex.sub("[. ]", "", match[0]), text)
+
+
+def _format_term(match: regex.Match[str]) -> str:
+    """A number loses its separators and trailing zeros. It keeps leading zeros, as a code needs."""
+    if not (match["integer"] or match["fraction"]):
+        return match[0].casefold()
+    integer = regex.sub(r"\D", "", match["integer"] or "0")
+    number = f"{integer}.{(match['fraction'] or '')[1:]}"
+    digits = regex.sub(r"\d", lambda digit: str(int(digit[0])), number)
+    return (match["sign"] or "") + digits.rstrip("0").removesuffix(".")
+
+
+def _is_symbol(term: str) -> bool:
+    return unicodedata.category(term[-1]).startswith("S") and not term[0].isalpha()
+
+
+def _matches_term(term: str, expected_term: str) -> bool:
+    suffix = term.removeprefix(expected_term)
+    return term == expected_term or (suffix != term and bool(KOREAN_SUFFIX_PATTERN.match(suffix)))

@@ -100,3 +100,20 @@ def compose(
     """Combine soft prompts and text, in order. The fidelity is against the joined hard prompts."""
     config = CompressionConfig.create(effort=effort, steps=steps, seed=seed)
     return run_compression_job(create_composition_job(model, parts, config), on_progress)
+
+
+def count_composed_tokens(model: Model, parts: Sequence[Part]) -> int:
+    """Return the n of the composition of `parts`."""
+    text, n = "", 0
+    for part in _validate_parts(model, parts):
+        addition = add_leading_space(
+            ends_in_word(text), part if isinstance(part, str) else part.source_text
+        )
+        is_text = isinstance(part, str)
+        n += (
+            part.n
+            if not is_text
+            else len(model.encode_prompt(addition, is_mid_sequence=bool(text)))
+        )  # type: ignore[union-attr]
+        text += addition
+    return n

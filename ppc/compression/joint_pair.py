@@ -17,7 +17,7 @@ from ppc.compression.teacher import Teacher, reject_paper_effort
 from ppc.compression.trainer import CompressionTrainer, rescale_progress
 from ppc.config import CompressionConfig
 from ppc.engine import Model, prefill_prompt, translate_oom_errors
-from ppc.progress import Progress, Task
+from ppc.progress import Progress, Task, checkpoint
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_prompt, validate_soft_token_count
 
@@ -89,6 +89,6 @@ def compress_pair(
     job = PairCompressionJob(
         model, toward, away, CompressionConfig.create(n, form, effort, steps, seed)
     )
-    for _ in job:
-        pass
+    for progress in job:
+        checkpoint(progress)
     return job.result

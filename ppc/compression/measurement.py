@@ -10,7 +10,7 @@ from ppc.compression.trainer import report_progress, run_compression_job
 from ppc.config import MAX_NEW_TOKENS, CompressionConfig
 from ppc.engine import Model
 from ppc.errors import InputError
-from ppc.progress import Progress, Task
+from ppc.progress import Progress, Task, checkpoint
 from ppc.prompting.soft_prompt import SoftPrompt
 
 PRESETS = {CONTINUATION_LENGTH: EvaluationPreset(8), MAX_NEW_TOKENS: EvaluationPreset(16, 3)}
@@ -50,9 +50,10 @@ class MeasurementJob:
     def _run(self) -> Task[None]:
         teacher, model = self._teacher, self._teacher.model
         evaluator = yield from teacher.get_evaluator(self._preset)
-        truncation = yield from teacher.get_truncation_divergence(self._preset, self._soft.n)
         divergence = yield from evaluator.evaluate(model, self._soft.build_prefix_cache(model))
+        checkpoint(replace(self._soft, fidelity=evaluator.compute_fidelity(divergence.short)))
         details = yield from probe_details(model, self._soft)
+        truncation = yield from teacher.get_truncation_divergence(self._preset, self._soft.n)
         self.result = replace(
             evaluator.annotate(self._soft, divergence, truncation), details=details
         )

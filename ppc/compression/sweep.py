@@ -11,7 +11,7 @@ from ppc.compression.teacher import Teacher, reject_paper_effort
 from ppc.compression.trainer import CompressionTrainer
 from ppc.config import CompressionConfig
 from ppc.engine import Model
-from ppc.progress import Progress
+from ppc.progress import Progress, checkpoint
 from ppc.prompting.details import format_details, list_lost_details
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.registry import COMPRESSORS
@@ -89,3 +89,30 @@ def smallest(
     if soft and list_lost_details(soft.details):
         warnings.warn(f"Details at n = {soft.n}: {format_details(soft.details)}.", stacklevel=3)
     return soft
+
+
+def sweep_sizes(
+    model: Model,
+    text: str,
+    config: CompressionConfig,
+    target_fidelity: float | None = None,
+    max_n: int | None = None,
+) -> list[SoftPrompt]:
+    """Search for the least n with `target_fidelity` or, without one, fit every form on a grid."""
+    sweep, reported_count = Sweep(model, text, config, max_n), 0
+    if target_fidelity is None:
+        steps, fit_count = sweep.iterate_grid(), sweep.grid_job_count
+    else:
+        steps, fit_count = sweep.iterate_search(target_fidelity), sweep.max_search_job_count
+    for _, _, progress in steps:
+        if len(sweep.results) > reported_count:
+            reported_count += 1
+            checkpoint(sweep.results[-1])
+        if checkpoint(replace(progress, done=min((reported_count + progress.done) / fit_count, 1))):
+            break
+    return sweep.results
+
+
+def find_smallest(results: list[SoftPrompt], fidelity: float) -> SoftPrompt | None:
+    sufficient = [soft for soft in results if (soft.fidelity or 0) >= fidelity]
+    return min(sufficient, key=lambda soft: soft.n, default=None)

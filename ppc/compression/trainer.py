@@ -19,7 +19,7 @@ from ppc.compression.fidelity import Divergence, FidelityEvaluator
 from ppc.compression.teacher import Teacher
 from ppc.config import CompressionConfig
 from ppc.engine import translate_oom_errors
-from ppc.progress import Progress, Task
+from ppc.progress import Progress, Task, checkpoint
 from ppc.prompting.details import list_lost_details
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import validate_soft_token_count
@@ -223,9 +223,12 @@ def run_compression_job(job: CompressionJob, on_progress: ProgressCallback) -> S
     """Call `on_progress` once for each training step, and stop `job` if it returns a true value."""
     reported_step = -1
     for progress in job:
+        if checkpoint(replace(progress, curve=list(job.curve))):
+            job.stop()
         if on_progress and progress.stage == "fitting" and progress.step > reported_step:
             reported_step = progress.step
             if on_progress(progress):
                 job.stop()
                 on_progress = None
+    checkpoint(replace(progress, curve=list(job.curve)))
     return job.result

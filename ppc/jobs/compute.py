@@ -3,17 +3,19 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any
 
+from greenlet import getcurrent, greenlet
 from transformers.utils import logging
 
 from ppc.config import DEFAULT_LABEL, DEFAULT_SCORER
 from ppc.engine import Model, load_model
 from ppc.evaluation.classifier import TextClassifier
 from ppc.jobs.scheduler import StepScheduler
+from ppc.progress import observe
 
 # Each computing thread starts its own OpenMP team, and teams that outnumber the cores slow each
 # other. So all jobs interleave short steps on one thread.
@@ -67,3 +69,20 @@ def iterate_on_compute_thread[T](iterable: Iterable[T]) -> Iterator[T]:
     iterator = iter(iterable)
     while (item := call_on_compute_thread(next, iterator, None)) is not None:
         yield item
+
+
+def iterate_checkpoints[T](function: Callable[[], T]) -> Generator[Any, bool | None, T]:
+    """Run `function` on the compute thread, yield each checkpoint's update, and return its result.
+
+    A value that is sent to the generator is the result of that checkpoint.
+    """
+
+    def run_function() -> T:
+        with observe(lambda update: getcurrent().parent.switch(update)):  # type: ignore[union-attr]
+            return function()
+
+    task = call_on_compute_thread(greenlet, run_function)
+    value = call_on_compute_thread(task.switch)
+    while not task.dead:
+        value = call_on_compute_thread(task.switch, (yield value))
+    return value

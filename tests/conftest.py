@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ppc
 from ppc.config import SamplingParams
+from ppc.engine import PackedKV, backend, cuda_graph, decode_cache
 from ppc.generation.decoder import Decoder, GenerationRequest
 
 settings.register_profile("ppc", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -83,6 +84,19 @@ def build_soft_prompt_from_ids(model, token_ids, text=""):
     return ppc.SoftPrompt.from_embeddings(model, text, model.embed_tokens(token_ids))
 
 
+def build_adaptive_prompt(model, seed=0, max_length=40, text=PROMPT):
+    """Random slots and biases, with an empty head, a head of `max_length`, and short ones."""
+    generator = torch.Generator().manual_seed(seed)
+    layer_count, kv_head_count, head_dim = model.cache_shape
+    lengths = torch.randint(1, 9, (layer_count, kv_head_count), generator=generator)
+    lengths[seed % 2, 0], lengths[seed % 3 % 2, 1] = 0, max_length
+    keys, values = torch.randn(2, int(lengths.sum()), head_dim, generator=generator)
+    packed = PackedKV(keys, values, torch.randn(len(keys), generator=generator), lengths)
+    last_hidden = torch.randn(model.hidden_size, generator=generator)
+    next_position = len(model.template_prefix_ids) + len(text)
+    return ppc.SoftPrompt.from_packed_kv(model, text, packed, next_position, last_hidden)
+
+
 def build_run(text="text", **files):
     from ppc.storage.records import CompressionResult, CompressionSettings, Run
 
@@ -125,6 +139,24 @@ def gpt2():
 def isolated_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("PPC_DB", str(tmp_path / "history.db"))
     monkeypatch.delenv("PPC_MODEL", raising=False)
+
+
+@pytest.fixture
+def emulate_cuda(monkeypatch):
+    """Return a function that enables padded shapes, reused buffers and dense kernels on the CPU."""
+
+    def enable():
+        for module in cuda_graph, decode_cache:
+            monkeypatch.setattr(module, "is_capture_enabled", lambda _: True)
+        monkeypatch.setattr(cuda_graph.CapturedStep, "run", lambda _, step: step())
+        monkeypatch.setattr(cuda_graph, "_is_memory_low", lambda _: False)
+        monkeypatch.setattr(decode_cache, "should_share_prefixes", lambda _, size: size > 60_000)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
+
+    assert backend.find_columns_above(torch.zeros(1, 1), torch.zeros(1, 1)) is not None
+    yield enable
+    for graph_cache in cuda_graph._graph_caches:
+        graph_cache.clear()
 
 
 @pytest.fixture

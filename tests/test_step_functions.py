@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import PROMPT
+from conftest import PROMPT, build_adaptive_prompt
 from torch.overrides import TorchFunctionMode
 
 import ppc
@@ -13,7 +13,7 @@ from ppc.compression.dataset import SamplingRunner, compute_teacher_outputs
 from ppc.compression.distillation import AdamState, DistillationBatch
 from ppc.compression.prompt_tuning import run_prompt_tuning_step
 from ppc.config import SamplingParams
-from ppc.engine import DecodeShape, backend, cuda_graph, decode_cache, prefill_prompt
+from ppc.engine import DecodeShape, cuda_graph, prefill_prompt
 from ppc.engine.loader import convert_model
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.registry import COMPRESSORS, STEERING_RULES
@@ -71,6 +71,17 @@ def test_the_decode_step_reads_no_value_on_the_host(meta_model, rule, temperatur
     assert [output.distribution.scores.shape for output in outputs] == [(sample_count, 257)] * 2
 
 
+def test_the_decode_step_after_packed_keys_reads_no_value_on_the_host(
+    tiny_model, meta_model, emulate_cuda, monkeypatch
+):
+    soft, is_cpu = build_adaptive_prompt(tiny_model), torch.Tensor.is_cpu
+    emulate_cuda()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
+    requests = [GenerationRequest("You", soft), GenerationRequest("You", PROMPT)]
+    decoder = Decoder(meta_model, requests, SamplingParams.create(), range(3))
+    assert run_on_device_only(decoder.decode_step)[0].base_log_probs.shape == (3, 257)
+
+
 def test_the_sampling_step_reads_no_value_on_the_host(meta_model):
     runner = SamplingRunner(meta_model, DecodeShape(1, 3, 1, 4))
     runner.cache.load([prefill_prompt(meta_model)])
@@ -99,22 +110,6 @@ def test_the_deep_steps_read_no_value_on_the_host(meta_model, batch):
         run_distillation_step, meta_model, state, batch, scales, scalar.long(), scalar
     )
     assert state.parameters.shape == (2, head_count, 4, 8)
-
-
-@pytest.fixture
-def emulate_cuda(monkeypatch):
-    """Return a function that enables padded shapes, reused buffers and dense kernels on the CPU."""
-
-    def enable():
-        for module in cuda_graph, decode_cache:
-            monkeypatch.setattr(module, "is_capture_enabled", lambda _: True)
-        monkeypatch.setattr(cuda_graph.CapturedStep, "run", lambda _, step: step())
-        monkeypatch.setattr(cuda_graph, "_is_memory_low", lambda _: False)
-        monkeypatch.setattr(decode_cache, "should_share_prefixes", lambda _, size: size > 60_000)
-        monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
-
-    assert backend.find_columns_above(torch.zeros(1, 1), torch.zeros(1, 1)) is not None
-    return enable
 
 
 def test_reused_static_buffers_generate_the_same_text(tiny_model, emulate_cuda):

@@ -3,7 +3,7 @@ from inspect import signature
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 path, opening = "soft.safetensors", "The door opened and"
 soft, metadata = load_file(path), safe_open(path, "pt").metadata()
@@ -20,6 +20,26 @@ def encode(text):
     return tokenizer.encode(text, add_special_tokens=False, return_tensors="pt")
 
 
+def attend(module, query, key, value, _, scaling=None, sliding_window=None, softcap=None, **__):
+    """Attend to the cache, and to each head's own slots of an adaptive prompt."""
+    group_size, longest = query.shape[1] // key.shape[1], soft["lengths"].max()
+    offsets = torch.arange(key.shape[2]) - template_length  # from the end of the soft prompt
+    key_offsets, outputs = offsets - longest * (offsets < 0), []
+    for head in range(key.shape[1]):
+        index = module.layer_idx * key.shape[1] + head
+        keys, values, biases = (packed[name][index] for name in ("keys", "values", "biases"))
+        queries = query[0, head * group_size : (head + 1) * group_size]
+        scores = queries @ torch.cat([keys, key[0, head]]).T * (scaling or key.shape[3] ** -0.5)
+        scores = (scores / softcap).tanh() * softcap if softcap else scores
+        scores[..., : len(keys)] += biases
+        all_offsets = torch.cat([torch.arange(-len(keys), 0), key_offsets])
+        distances = offsets[-query.shape[2] :, None] - all_offsets
+        is_masked = (distances < 0) | (distances >= (sliding_window or torch.inf))
+        weights = scores.masked_fill(is_masked, -torch.inf).softmax(-1)
+        outputs.append(weights @ torch.cat([values, value[0, head]]))
+    return torch.cat(outputs).transpose(0, 1)[None], None
+
+
 ends_in_space = metadata.get("ends_in_space") == "True" or metadata["source_text"][-1:].isspace()
 text = opening if ends_in_space or opening[0].isspace() else " " + opening
 if metadata["placement"] == "system":  # a chat model: the template's prefix goes first
@@ -29,6 +49,13 @@ if metadata["placement"] == "system":  # a chat model: the template's prefix goe
     model(encode(prefix), **inputs)
 if metadata["form"] == "embedding":
     model(inputs_embeds=soft["embeddings"][None].float(), **inputs)
+elif metadata["form"] == "adaptive":
+    soft.setdefault("biases", torch.zeros(len(soft["keys"])))
+    lengths, template_length = soft["lengths"].flatten().tolist(), cache.get_seq_length()
+    packed = {name: soft[name].float().split(lengths) for name in ("keys", "values", "biases")}
+    AttentionInterface.register("adaptive", attend)
+    model.set_attn_implementation("adaptive")
+    assert model.is_backend_compatible(), "This model's attention function cannot be replaced."
 else:
     for layer, (keys, values) in enumerate(zip(soft["keys"], soft["values"], strict=True)):
         cache.update(keys[None].float(), values[None].float(), layer)

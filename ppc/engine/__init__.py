@@ -8,6 +8,7 @@ from ppc.engine.decode_cache import DecodeShape as DecodeShape
 from ppc.engine.decode_cache import extend_prefixes as extend_prefixes
 from ppc.engine.loader import load_model as load_model
 from ppc.engine.model import Model as Model
+from ppc.engine.prefix_cache import PackedKV as PackedKV
 from ppc.engine.prefix_cache import PrefixCache as PrefixCache
 from ppc.engine.prefix_cache import extend_prefix as extend_prefix
 from ppc.engine.prefix_cache import prefill_prompt as prefill_prompt

@@ -1,7 +1,8 @@
 """The attention function that transformers' layers call, and the kernels behind it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,6 +69,42 @@ def compute_attention(
         return (scores.softmax(-1) @ value.float()).reshape(shape)
     query, key, value = (tensor.to(bias.dtype) for tensor in (query, key, value))
     return scaled_dot_product_attention(query, key, value, bias, scale=layer.scale).reshape(shape)
+
+
+type Segment = tuple[Tensor, Tensor, Tensor]
+"""Keys and values [copies, kv_heads, length, head_dim], and their bias.
+
+The bias is [batch, kv_heads, tokens, length]. Each copy is read by batch / copies consecutive
+sequences. A dimension of size 1 is broadcast.
+"""
+
+
+def compute_segmented_attention(
+    layer: AttentionLayer, query: Tensor, segments: Sequence[Segment]
+) -> Tensor:
+    """Attend to all `segments` in one softmax, without copying them. The last has every kv head."""
+    batch_size, _, token_count, head_dim = query.shape
+    kv_head_count = segments[-1][0].shape[1]
+    queries = (query.float() * layer.scale).reshape(batch_size, kv_head_count, -1, head_dim)
+    scores = []
+    for keys, _, bias in segments:
+        products = layer.cap_scores(_multiply_shared(queries, keys.mT))
+        scores.append(products.unflatten(2, (-1, token_count)) + bias.unsqueeze(2))
+    weights = torch.cat(scores, -1).softmax(-1).flatten(2, 3)
+    weights_by_segment = weights.split([each.shape[-1] for each in scores], -1)
+    outputs = map(_multiply_shared, weights_by_segment, [values for _, values, _ in segments])
+    return reduce(torch.add, outputs).reshape(query.shape)
+
+
+def _multiply_shared(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Return rows [batch, kv_heads, m, k] @ matrices [copies, kv_heads or 1, k, n], in float32."""
+    (batch_size, _, row_count, _), matrices = rows.shape, matrices.float()
+    if matrices.shape[:2] == (1, 1):
+        return rows @ matrices[0, 0]
+    if len(matrices) == batch_size:
+        return rows @ matrices
+    rows = rows.unflatten(0, (len(matrices), -1)).transpose(1, 2).flatten(2, 3)
+    return (rows @ matrices).unflatten(2, (-1, row_count)).transpose(1, 2).flatten(0, 1)
 
 
 def _dispatch_attention(

@@ -7,36 +7,106 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ppc.engine.attention import AttentionLayer, AttentionMask, compute_attention
+from ppc.engine.attention import (
+    AttentionLayer,
+    AttentionMask,
+    Segment,
+    compute_attention,
+    compute_segmented_attention,
+)
 from ppc.engine.backend import should_share_prefixes
-from ppc.engine.cuda_graph import CapturedStep, is_capture_enabled, round_up_length
+from ppc.engine.cuda_graph import CapturedStep, is_capture_enabled, list_tensors, round_up_length
 from ppc.engine.model import Model
-from ppc.engine.prefix_cache import PrefixCache
+from ppc.engine.prefix_cache import PackedKV, PrefixCache, build_packed_mask, unpack_segment
 
 PADDING_POSITION = 2**30  # after every query, so the causal mask hides it
+MAX_IN_PLACE_QUERIES = 16  # for each kv head; more queries amortize the unpacking of a layer
 
 
 @dataclass(frozen=True)
 class DecodeShape:
     prefix_count: int
     samples_per_prefix: int
-    prefix_length: int
+    prefix_length: int  # of the dense keys
     token_capacity: int  # after the prefix
+    packed_sizes: tuple[tuple[int, int], ...] = ()  # each PackedKV's slots, and its longest head
 
     @classmethod
     def from_prefixes(
         cls, prefixes: Sequence[PrefixCache], samples_per_prefix: int, token_capacity: int
     ) -> "DecodeShape":
-        lengths = max(prefix.length for prefix in prefixes), token_capacity
-        padded = (round_up_length(length, prefixes[0].keys.device) for length in lengths)
-        return cls(len(prefixes), samples_per_prefix, *padded)
+        pad = partial(round_up_length, device=prefixes[0].keys.device)
+        length = pad(max(prefix.keys.shape[2] for prefix in prefixes))
+        packed_sizes = tuple(
+            (pad(len(packed.keys)), pad(int(packed.lengths.max())))
+            for packed in _list_packed(prefixes)
+        )
+        return cls(len(prefixes), samples_per_prefix, length, pad(token_capacity), packed_sizes)
+
+
+def _list_packed(prefixes: Sequence[PrefixCache]) -> list[PackedKV]:
+    return list(dict.fromkeys(prefix.packed for prefix in prefixes if prefix.packed))
+
+
+class _PackedReader:
+    """One PackedKV in a DecodeCache. Every sequence reads it, and those of other prompts mask it.
+
+    A graph needs fixed addresses and shapes, so it reads a copy, and unpacks layers to one length.
+    """
+
+    def __init__(self, model: Model, shape: DecodeShape, slot_count: int, length: int) -> None:
+        (layer_count, kv_head_count, head_dim), device = model.cache_shape, model.device
+        self._is_static, self._layer_lengths = is_capture_enabled(device), [length] * layer_count
+        self._end_positions = torch.empty(shape.prefix_count, 1, 1, dtype=torch.long, device=device)
+        if self._is_static:
+            keys, values = torch.empty(2, slot_count, head_dim, device=device)
+            lengths = self._end_positions.new_empty(layer_count, kv_head_count)
+            self._packed = PackedKV(keys, values, keys.new_empty(slot_count), lengths)
+
+    def load(self, packed: PackedKV, prefixes: Sequence[PrefixCache]) -> None:
+        for end_position, prefix in zip(self._end_positions, prefixes, strict=True):
+            end = prefix.next_position - prefix.suffix_length
+            end_position.fill_(end if prefix.packed is packed else 2 * PADDING_POSITION)
+        if self._is_static:
+            for buffer, tensor in zip(
+                list_tensors(self._packed), list_tensors(packed), strict=True
+            ):
+                buffer.zero_()[: len(tensor)] = tensor
+            return
+        lengths = packed.lengths.to(packed.keys.device)
+        self._packed, self._layer_lengths = packed, lengths.amax(1).tolist()
+        heads = torch.arange(lengths.shape[1], device=lengths.device)
+        slot_heads = heads.repeat(len(lengths)).repeat_interleave(lengths.flatten())
+        sizes = lengths.sum(1).tolist()
+        self._layer_views = list(
+            zip(
+                packed.keys[None, None].split(sizes, 2),
+                packed.values[None, None].split(sizes, 2),
+                packed.biases.split(sizes),
+                (slot_heads == heads[:, None, None]).split(sizes, 2),
+                strict=True,
+            )
+        )
+
+    def set_queries(self, positions: Tensor) -> None:
+        """Prepare `read_layer` for queries at `positions` [prefixes, samples, tokens]."""
+        offsets = (positions - self._end_positions).flatten(0, 1)
+        self._mask = build_packed_mask(offsets, max(self._layer_lengths))
+        self._own_prompt_bias = (offsets >= 0).float().log()[:, None, :, None]
+
+    def read_layer(self, layer: AttentionLayer, query_count: int) -> Segment:
+        if self._is_static or layer.sliding_window or query_count > MAX_IN_PLACE_QUERIES:
+            return unpack_segment(self._packed, layer, self._layer_lengths[layer.index], self._mask)
+        # Scoring all of the layer's slots, and masking those of other heads, copies nothing.
+        keys, values, biases, is_own_head = self._layer_views[layer.index]
+        return keys, values, (biases + self._own_prompt_bias).where(is_own_head, -torch.inf)
 
 
 class DecodeCache:
     """Fixed buffers that are indexed by tensors, so that `append` can be captured.
 
     Sequences are ordered by prefix and then by sample. The samples of a prefix either share one
-    copy of it, or each begin their own buffer with it.
+    copy of its dense keys, or each begin their own buffer with them. Packed keys are always shared.
     """
 
     def __init__(self, model: Model, shape: DecodeShape) -> None:
@@ -48,7 +118,8 @@ class DecodeCache:
         self._is_shared = should_share_prefixes(device, duplicated_bytes)
         self._is_static = is_capture_enabled(device)
         self._first_index = 0 if self._is_shared else shape.prefix_length
-        self._dtype = torch.float32 if self._is_shared else model.attention_dtype
+        self._readers = [_PackedReader(model, shape, *size) for size in shape.packed_sizes]
+        self._dtype = torch.float32 if self._is_shared or self._readers else model.attention_dtype
 
         def allocate(*batch_shape: int, length: int) -> tuple[Tensor, Tensor]:
             size = 2, layer_count, *batch_shape, kv_head_count, length, head_dim
@@ -80,13 +151,14 @@ class DecodeCache:
         self._key_positions.fill_(PADDING_POSITION)
         self._prefix_positions.fill_(PADDING_POSITION)
         for index, prefix in enumerate(prefixes):
-            end, length = prefix.next_position, prefix.length
+            end, length = prefix.next_position, prefix.keys.shape[2]
             self._prefix_kv[0, :, index, :, :, :length] = prefix.keys[:, None]
             self._prefix_kv[1, :, index, :, :, :length] = prefix.values[:, None]
-            positions = torch.arange(end - length, end, device=prefix.keys.device)
-            self._prefix_positions[index, :, :length] = positions
+            self._prefix_positions[index, :, :length] = end + prefix.compute_dense_offsets()
             self._next_positions[index].fill_(end)
             self.hidden_states[index] = prefix.last_hidden
+        for reader, packed in zip(self._readers, _list_packed(prefixes), strict=True):
+            reader.load(packed, prefixes)
         self._write_index.fill_(self._first_index)
         self._length = self._first_index
 
@@ -98,12 +170,14 @@ class DecodeCache:
         """
         token_count = token_ids.shape[2]
         offsets = torch.arange(token_count, device=token_ids.device)
-        positions = key_positions = self._next_positions + offsets
-        if lengths is not None:
-            positions = positions.where(offsets < lengths, self._next_positions - 1)
-            key_positions = positions.where(offsets < lengths, PADDING_POSITION)
+        position_ids = positions = self._next_positions + offsets
+        if lengths is not None:  # padding attends to itself, so that its softmax is not NaN
+            position_ids = positions.where(offsets < lengths, 0)
+            positions = positions.where(offsets < lengths, PADDING_POSITION)
+        for reader in self._readers:
+            reader.set_queries(positions)
         indices = self._write_index + offsets
-        self._key_positions.index_copy_(2, indices, key_positions)
+        self._key_positions.index_copy_(2, indices, positions)
         # Without a graph, attention can skip the part of the buffer that is not written yet.
         self._length = self._kv.shape[-2] if self._is_static else self._length + token_count
         key_positions = self._key_positions[..., : self._length]
@@ -113,7 +187,7 @@ class DecodeCache:
         distances = (positions[..., None] - key_positions[:, :, None]).flatten(0, 1)[:, None]
         attend = partial(self._attend, indices, AttentionMask(distances, self._dtype))
         embeddings = model.embed_tokens(token_ids.flatten(0, 1))
-        hidden_states = model.compute_hidden_states(embeddings, positions.flatten(0, 1), attend)
+        hidden_states = model.compute_hidden_states(embeddings, position_ids.flatten(0, 1), attend)
         hidden_states = hidden_states.unflatten(0, token_ids.shape[:2])
         if lengths is None:
             self.hidden_states.copy_(hidden_states[:, :, -1])
@@ -136,34 +210,20 @@ class DecodeCache:
         keys.index_copy_(2, indices, key.to(self._dtype))
         values.index_copy_(2, indices, value.to(self._dtype))
         keys, values = keys[:, :, : self._length], values[:, :, : self._length]
-        if not self._is_shared:
-            return compute_attention(layer, query, keys, values, mask.get_bias(layer))
-
-        def group_by_prefix(tensor: Tensor) -> Tensor:  # to [prefixes, kv_heads, queries, features]
-            return tensor.unflatten(0, (self.shape.prefix_count, -1)).transpose(1, 2).flatten(2, 3)
-
-        def group_by_sequence(tensor: Tensor) -> Tensor:
-            tensor = tensor.unflatten(2, (self.shape.samples_per_prefix, -1))
-            return tensor.transpose(1, 2).flatten(0, 1)
-
-        prefix_keys, prefix_values = self._prefix_kv[:, layer.index, :, 0]
-        queries = (query.float() * layer.scale).reshape(*keys.shape[:2], -1, keys.shape[3])
-        prefix_scores = group_by_sequence(group_by_prefix(queries) @ prefix_keys.mT)
-        scores = layer.cap_scores(torch.cat([prefix_scores, queries @ keys.mT], -1))
-        weights = (scores.view(*query.shape[:3], -1) + mask.get_bias(layer)).softmax(-1)
-        prefix_weights, weights = weights.view_as(scores).tensor_split([prefix_keys.shape[2]], -1)
-        outputs = weights @ values + group_by_sequence(
-            group_by_prefix(prefix_weights) @ prefix_values
-        )
-        return outputs.view(query.shape)
+        bias, query_count = mask.get_bias(layer), query.shape[:3].numel() // keys.shape[1]
+        segments = [reader.read_layer(layer, query_count) for reader in self._readers]
+        if self._is_shared:
+            prefix_keys, prefix_values = self._prefix_kv[:, layer.index, :, 0]
+            prefix_bias, bias = bias.tensor_split([self.shape.prefix_length], -1)
+            segments.append((prefix_keys, prefix_values, prefix_bias))
+        if not segments:
+            return compute_attention(layer, query, keys, values, bias)
+        return compute_segmented_attention(layer, query, [*segments, (keys, values, bias)])
 
     def extract_prefix(self, index: int, prefix: PrefixCache, token_count: int) -> PrefixCache:
         """Return `prefix` with the first `token_count` tokens of the sequence that follows it."""
-        new_kv = self._kv[:, :, index, 0].narrow(3, self._first_index, token_count)
-        keys = torch.cat([prefix.keys, new_kv[0]], 2)
-        values = torch.cat([prefix.values, new_kv[1]], 2)
-        last_hidden = self.hidden_states[index, 0].clone()
-        return PrefixCache(keys, values, prefix.next_position + token_count, last_hidden)
+        keys, values = self._kv[:, :, index, 0].narrow(3, self._first_index, token_count)
+        return prefix.append_tokens(keys, values, self.hidden_states[index, 0].clone())
 
 
 class _PrefillRunner:

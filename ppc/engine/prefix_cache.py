@@ -8,25 +8,99 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ppc.engine.attention import AttentionLayer, AttentionMask, compute_attention
+from ppc.engine.attention import (
+    AttentionLayer,
+    AttentionMask,
+    Segment,
+    compute_attention,
+    compute_segmented_attention,
+)
 from ppc.engine.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class PackedKV:
+    """Keys and values whose count differs by head, ordered by layer, head and position."""
+
+    keys: Tensor  # [slots, head_dim], float32
+    values: Tensor
+    biases: Tensor  # [slots]; added to the attention score, after any softcap
+    lengths: Tensor  # [layers, kv_heads], integer, on any device; the slot count of each head
+
+    def unpack_layer(self, index: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return keys and values [kv_heads, length, head_dim], and biases [kv_heads, length].
+
+        Each head is left-padded to `length` with arbitrary slots, whose bias is -inf.
+        """
+        lengths = self.lengths.to(self.keys.device)
+        ends = lengths.flatten().cumsum(0).view_as(lengths)[index, :, None]
+        distances = torch.arange(length, 0, -1, device=ends.device)
+        slots = ends - distances  # a negative index wraps around, and is padding
+        biases = self.biases[slots].masked_fill(distances > lengths[index, :, None], -torch.inf)
+        return self.keys[slots], self.values[slots], biases
 
 
 @dataclass(frozen=True, eq=False)
 class PrefixCache:
     """The immutable state of a model after a hard or soft prompt.
 
-    For a sliding window, its keys count as the positions just before `next_position`.
+    With `packed`, the order is: the dense keys of the chat template, the packed slots, and the
+    dense keys of `suffix_length` tokens. For a sliding window, the columns of `unpack_layer` count
+    as the positions just before `next_position`.
     """
 
-    keys: Tensor  # [layers, kv_heads, length, head_dim], float32
+    keys: Tensor  # [layers, kv_heads, dense length, head_dim], float32
     values: Tensor
     next_position: int
     last_hidden: Tensor  # [hidden_size]; predicts the first token
+    packed: PackedKV | None = None
+    suffix_length: int = 0  # the number of dense keys after `packed`
 
     @property
     def length(self) -> int:
-        return self.keys.shape[2]
+        """The key count of the longest head."""
+        return self.keys.shape[2] + self.packed_length
+
+    @property
+    def packed_length(self) -> int:
+        return int(self.packed.lengths.max()) if self.packed else 0
+
+    def compute_dense_offsets(self) -> Tensor:
+        """Return the position of each dense key, relative to `next_position`."""
+        offsets = torch.arange(-self.keys.shape[2], 0, device=self.keys.device)
+        return offsets - self.packed_length * (offsets < -self.suffix_length)
+
+    def unpack_layer(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return keys and values [kv_heads, self.length, head_dim], and biases without head_dim.
+
+        A head's padding, whose bias is -inf, lies between the template and its packed slots.
+        """
+        keys, values = self.keys[index], self.values[index]
+        dense = keys, values, keys.new_zeros(keys.shape[:2])
+        if not self.packed:
+            return dense
+        start = keys.shape[1] - self.suffix_length
+        pairs = zip(dense, self.packed.unpack_layer(index, self.packed_length), strict=True)
+        keys, values, biases = (
+            torch.cat([outer[:, :start], inner, outer[:, start:]], 1) for outer, inner in pairs
+        )
+        return keys, values, biases
+
+    def append_tokens(self, keys: Tensor, values: Tensor, last_hidden: Tensor) -> "PrefixCache":
+        """Return this prefix followed by `keys` and `values`. `packed` is shared, not copied."""
+        count = keys.shape[2]
+        keys, values = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2)
+        suffix_length = self.suffix_length + count if self.packed else 0
+        position = self.next_position + count
+        return PrefixCache(keys, values, position, last_hidden, self.packed, suffix_length)
+
+    def remove_tokens(self, count: int) -> "PrefixCache":
+        """Return this prefix without its last `count` tokens. `last_hidden` becomes stale."""
+        end = self.keys.shape[2] - count
+        keys, values = self.keys[:, :, :end], self.values[:, :, :end]
+        suffix_length = self.suffix_length - count if self.packed else 0
+        position = self.next_position - count
+        return PrefixCache(keys, values, position, self.last_hidden, self.packed, suffix_length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +111,21 @@ class ForwardOutput:
     queries: list[Tensor]  # not yet multiplied by AttentionLayer.scale
     keys: list[Tensor]
     values: list[Tensor]
+
+
+def build_packed_mask(offsets: Tensor, length: int) -> AttentionMask:
+    """Mask `length` unpacked slots, for queries at `offsets` [batch, tokens] after their end."""
+    distances = offsets[:, None, :, None] + torch.arange(length, 0, -1, device=offsets.device)
+    return AttentionMask(distances, torch.float32)
+
+
+def unpack_segment(
+    packed: PackedKV, layer: AttentionLayer, length: int, mask: AttentionMask
+) -> Segment:
+    """Return one layer of `packed`, padded to `length`, as a copy that the whole batch reads."""
+    keys, values, biases = packed.unpack_layer(layer.index, length)
+    bias = mask.get_bias(layer)
+    return keys[None], values[None], bias[..., bias.shape[-1] - length :] + biases[:, None]
 
 
 def run_forward(
@@ -59,17 +148,19 @@ def run_forward(
         position_offsets = torch.arange(token_count, device=model.device)
     offsets = key_offsets = position_offsets.view(-1, token_count)
     if prefix:
-        prefix_offsets = torch.arange(-prefix.length, 0, device=model.device)
+        prefix_offsets = prefix.compute_dense_offsets()
         key_offsets = torch.cat([prefix_offsets.expand(len(offsets), -1), offsets], 1)
         cached = [
             tensor.to(model.attention_dtype).unbind() for tensor in (prefix.keys, prefix.values)
         ]
     distances = offsets[:, None, :, None] - key_offsets[:, None, None]
     if attention_mask is not None:
-        distances = distances.where(
-            pad(attention_mask, (prefix.length if prefix else 0, 0), value=True), -1
-        )
+        padding = key_offsets.shape[1] - token_count, 0
+        distances = distances.where(pad(attention_mask, padding, value=True), -1)
     mask = AttentionMask(distances, model.attention_dtype)
+    if packed := prefix and prefix.packed:
+        layer_lengths = packed.lengths.amax(1).tolist()
+        packed_mask = build_packed_mask(offsets + prefix.suffix_length, max(layer_lengths))
     queries, keys, values = [], [], []
 
     def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -81,7 +172,11 @@ def run_forward(
                 torch.cat([states[layer.index].expand(batch_size, -1, -1, -1), new_states], 2)
                 for states, new_states in zip(cached, (key, value), strict=True)
             )
-        return compute_attention(layer, query, key, value, mask.get_bias(layer))
+        if not packed:
+            return compute_attention(layer, query, key, value, mask.get_bias(layer))
+        segment = unpack_segment(packed, layer, layer_lengths[layer.index], packed_mask)
+        dense_segment = key, value, mask.get_bias(layer)
+        return compute_segmented_attention(layer, query, [segment, dense_segment])
 
     start = (prefix.next_position if prefix else 0) if start_position is None else start_position
     hidden_states = model.compute_hidden_states(embeddings, offsets + start, attend)
@@ -95,11 +190,10 @@ def extend_prefix(model: Model, prefix: PrefixCache | None, embeddings: Tensor) 
         return prefix
     output = run_forward(model, prefix, embeddings[None])
     keys, values = torch.cat(output.keys).float(), torch.cat(output.values).float()
-    next_position = len(embeddings)
+    last_hidden = output.hidden_states[0, -1].clone()  # a view would keep every token's state
     if prefix:
-        keys, values = torch.cat([prefix.keys, keys], 2), torch.cat([prefix.values, values], 2)
-        next_position += prefix.next_position
-    return PrefixCache(keys, values, next_position, output.hidden_states[0, -1])
+        return prefix.append_tokens(keys, values, last_hidden)
+    return PrefixCache(keys, values, len(embeddings), last_hidden)
 
 
 _empty_prompts: WeakKeyDictionary[Model, PrefixCache] = WeakKeyDictionary()

@@ -18,8 +18,11 @@ def shift_rope_positions(
     """Return the equivalent of `prefix` for text at `next_position`, or None without RoPE."""
     if not supports_rope_shift(model):
         return None
-    keys = _rotate_keys(model, prefix.keys, next_position - prefix.next_position)
-    return replace(prefix, keys=keys, next_position=next_position)
+    shift, packed = next_position - prefix.next_position, prefix.packed
+    if packed:
+        packed = replace(packed, keys=_rotate_keys(model, packed.keys[None, None], shift)[0, 0])
+    keys = _rotate_keys(model, prefix.keys, shift)
+    return replace(prefix, keys=keys, next_position=next_position, packed=packed)
 
 
 @torch.no_grad()

@@ -9,10 +9,16 @@ import safetensors.torch
 import torch
 
 from ppc.engine import Model, shift_rope_positions
+from ppc.engine.rotary import supports_rope_shift
 from ppc.errors import InputError
 from ppc.file_io import create_directory, write_file_atomically
 from ppc.prompting.peft_import import CONFIG_NAME, TEMPLATE_NAME, TENSOR_NAME, WEIGHTS_NAME
 from ppc.prompting.soft_prompt import SoftPrompt
+
+
+def can_export_to_peft(model: Model, soft: SoftPrompt) -> bool:
+    """PEFT has one length for all heads, and starts the text at that position."""
+    return soft.form == "embedding" or (soft.form == "deep" and supports_rope_shift(model))
 
 
 def build_peft_files(model: Model, soft: SoftPrompt) -> dict[str, bytes]:
@@ -37,6 +43,11 @@ def build_peft_files(model: Model, soft: SoftPrompt) -> dict[str, bytes]:
         template = model.embed_tokens([] if is_adapter else model.template_prefix_ids)
         table = torch.cat([template.cpu(), soft.tensors["embeddings"]])
         metadata = soft.without_text().get_metadata() | {"n": str(soft.n)}  # for SoftPrompt.load
+    elif soft.form == "adaptive":
+        raise InputError(
+            "PEFT cannot hold the adaptive form, whose heads differ in length. Compress to the "
+            "embedding form, or use the snippet for plain transformers."
+        )
     elif shifted := shift_rope_positions(model, prefix, prefix.length):
         config |= {
             "peft_type": "PREFIX_TUNING",

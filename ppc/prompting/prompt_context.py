@@ -1,7 +1,7 @@
 """Convert any prompt, hard or soft, and an opening to a PrefixCache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ppc.engine import Model, PrefixCache, extend_prefix, prefill_prompt
 from ppc.engine.conversation import Opening, split_system_message
@@ -87,10 +87,7 @@ class PromptContext:
         if token_ids[: len(self.token_ids)] == self.token_ids:
             count = len(self.token_ids)
         else:  # `last_hidden` is stale, but at least one token follows
-            length = prefix.length - len(self.token_ids) + count
-            keys, values = prefix.keys[:, :, :length], prefix.values[:, :, :length]
-            next_position = prefix.next_position - prefix.length + length
-            prefix = replace(prefix, keys=keys, values=values, next_position=next_position)
+            prefix = prefix.remove_tokens(len(self.token_ids) - count)
         token_counts = {name: len(token_ids) - count}
         if not self.is_empty:
             token_counts = {self.name: prefix.next_position} | token_counts

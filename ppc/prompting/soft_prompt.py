@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ppc.argument_types import validate_argument_types
-from ppc.engine import Model, PrefixCache, extend_prefix, prefill_prompt
+from ppc.engine import Model, PackedKV, PrefixCache, extend_prefix, prefill_prompt
 from ppc.errors import InputError
 from ppc.file_io import write_file_atomically
 from ppc.prompting.details import Detail
@@ -32,8 +32,13 @@ from ppc.validation import (
     validate_text,
 )
 
-FORMAT_VERSION = "1"
-TENSOR_RANKS = {"embedding": {"embeddings": 2}, "deep": {"keys": 4, "values": 4, "last_hidden": 1}}
+FORMAT_VERSIONS = {"embedding": "1", "deep": "1", "adaptive": "2"}
+TENSOR_RANKS = {
+    "embedding": {"embeddings": 2},
+    "deep": {"keys": 4, "values": 4, "last_hidden": 1},
+    "adaptive": {"keys": 2, "values": 2, "lengths": 2, "last_hidden": 1},  # "biases" is optional
+}
+OPTIONAL_FIDELITIES = "long_fidelity", "leading_fidelity", "fidelity_margin"
 PLACEMENTS = ("plain", "system", "adapter")
 MAX_TEMPLATE_TOKENS = 4096  # before the system message
 MAX_SOURCE_TOKENS = 4 * MAX_CHARACTERS  # one for each UTF-8 byte
@@ -68,7 +73,7 @@ class SoftPrompt:
     """n soft tokens that replace a hard prompt, for one model's weights."""
 
     form: str
-    tensors: dict[str, Tensor] = field(repr=False)  # float32, on the CPU
+    tensors: dict[str, Tensor] = field(repr=False)  # on the CPU; float32, except int64 lengths
     model: str
     model_fingerprint: str = field(repr=False)  # empty for an adapter, which has none
     next_position: int
@@ -82,17 +87,23 @@ class SoftPrompt:
     ends_in_space: bool = False  # for a copy without its source text
     long_fidelity: float | None = None  # over 256 tokens, where that was measured
     details: list[Detail] | None = field(default=None, repr=False)  # None if not measured
+    fidelity_margin: float | None = None  # half the width of the 95% interval of `fidelity`
+    leading_fidelity: float | None = None  # of the source's first n tokens
 
     def __post_init__(self) -> None:
         ranks = TENSOR_RANKS[validate_choice("form", self.form, TENSOR_RANKS)]
         validate_choice("placement", self.placement, PLACEMENTS)
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
+        if self.form == "adaptive" and "biases" in shapes:
+            ranks = ranks | {"biases": 1}
         if (
             {name: len(shape) for name, shape in shapes.items()} != ranks
             or shapes.get("keys") != shapes.get("values")
             or any(0 in shape for shape in shapes.values())
         ):
             raise InputError(f"Tensors shaped {shapes} do not make the {self.form} form.")
+        if self.form == "adaptive":
+            _validate_packed_tensors(self.tensors)
         if not all(tensor.abs().max() <= MAX_MAGNITUDE for tensor in self.tensors.values()):
             raise InputError(f"Some of its values are NaN, or exceed {MAX_MAGNITUDE:g}.")
         validate_integer("next_position", self.next_position, 1)
@@ -102,6 +113,9 @@ class SoftPrompt:
 
     @property
     def n(self) -> int:
+        """The number of soft tokens. In the adaptive form, the mean head length, rounded up."""
+        if self.form == "adaptive":
+            return math.ceil(len(self.tensors["keys"]) / self.tensors["lengths"].numel())
         return self.tensors["embeddings" if self.form == "embedding" else "keys"].shape[-2]
 
     @property
@@ -126,6 +140,7 @@ class SoftPrompt:
     @classmethod
     def from_prefix_cache(cls, model: Model, text: str, prefix: PrefixCache) -> "SoftPrompt":
         """Return the deep form for `prefix`, without the chat template's part of it."""
+        assert not prefix.packed, "Use from_packed_kv."
         keys, values = (
             states[:, :, len(model.template_prefix_ids) :]
             for states in (prefix.keys, prefix.values)
@@ -134,10 +149,20 @@ class SoftPrompt:
         return cls._from_tensors(model, text, "deep", prefix.next_position, **tensors)
 
     @classmethod
+    def from_packed_kv(
+        cls, model: Model, text: str, packed: PackedKV, next_position: int, last_hidden: Tensor
+    ) -> "SoftPrompt":
+        """Return the adaptive form for `packed`, which excludes the chat template's prefix."""
+        tensors = {"keys": packed.keys, "values": packed.values, "lengths": packed.lengths}
+        tensors |= {"biases": packed.biases} if packed.biases.any() else {}
+        tensors["last_hidden"] = last_hidden
+        return cls._from_tensors(model, text, "adaptive", next_position, **tensors)
+
+    @classmethod
     def _from_tensors(
         cls, model: Model, text: str, form: str, next_position: int, **tensors: Tensor
     ) -> "SoftPrompt":
-        copies = {name: _copy_as_float32(tensor) for name, tensor in tensors.items()}
+        copies = _copy_tensors(tensors)
         return cls(
             form,
             copies,
@@ -166,8 +191,11 @@ class SoftPrompt:
         expected_shapes = {
             "embeddings": (self.n, model.hidden_size),
             "keys": (layer_count, kv_head_count, self.n, head_dim),
+            "lengths": (layer_count, kv_head_count),
             "last_hidden": (model.hidden_size,),
         }
+        if self.form == "adaptive":
+            expected_shapes["keys"] = len(self.tensors["keys"]), head_dim
         for name, tensor in self.tensors.items():
             if tensor.shape != expected_shapes.get(name, tensor.shape):
                 raise InputError(
@@ -192,6 +220,12 @@ class SoftPrompt:
         if self.form == "embedding":
             return prefill_prompt(model, tensors["embeddings"])
         keys, values = tensors["keys"], tensors["values"]
+        if self.form == "adaptive":
+            biases = tensors.get("biases", keys.new_zeros(len(keys)))
+            packed = PackedKV(keys, values, biases, self.tensors["lengths"])
+            template, length = prefill_prompt(model), len(model.template_prefix_ids)
+            keys, values = template.keys[:, :, :length], template.values[:, :, :length]
+            return PrefixCache(keys, values, self.next_position, tensors["last_hidden"], packed)
         if model.template_prefix_ids:
             template = prefill_prompt(model)
             keys, values = (
@@ -202,9 +236,10 @@ class SoftPrompt:
 
     def get_metadata(self) -> dict[str, str]:
         metadata = {key: getattr(self, name) for key, name in METADATA_FIELDS.items()}
-        metadata["format_version"] = FORMAT_VERSION
-        if self.long_fidelity is not None:
-            metadata["long_fidelity"] = self.long_fidelity
+        metadata["format_version"] = FORMAT_VERSIONS[self.form]
+        for name in OPTIONAL_FIDELITIES:
+            if getattr(self, name) is not None:
+                metadata[name] = getattr(self, name)
         if self.details is not None:
             metadata["details"] = json.dumps([(d.start, d.end, d.is_kept) for d in self.details])
         return {key: "" if value is None else str(value) for key, value in metadata.items()}
@@ -255,7 +290,7 @@ class SoftPrompt:
             return cls._from_metadata(metadata, {"embeddings": embeddings})
         if adapter.has_template_prefix:
             raise InputError("An earlier ppc exported it. Use the soft prompt's own file.")
-        tensors = {"embeddings": _copy_as_float32(adapter.embeddings)}
+        tensors = _copy_tensors({"embeddings": adapter.embeddings})
         n, ends_in_space = len(adapter.embeddings), adapter.initial_text[-1:].isspace()
         fields = "embedding", tensors, adapter.model_name, "", n
         soft = cls(*fields, placement="adapter", ends_in_space=ends_in_space)
@@ -264,11 +299,11 @@ class SoftPrompt:
 
     @classmethod
     def _from_metadata(cls, metadata: dict[str, str], tensors: dict[str, Tensor]) -> "SoftPrompt":
-        _validate_version(metadata["format_version"])
+        _validate_version(metadata)
         ends_in_space = metadata.get("ends_in_space", "False")
         soft = cls(
             form=metadata["form"],
-            tensors={name: _copy_as_float32(tensor) for name, tensor in tensors.items()},
+            tensors=_copy_tensors(tensors),
             model=metadata["model"],
             model_fingerprint=metadata["model_fingerprint"],
             next_position=int(metadata["next_position"]),
@@ -280,6 +315,8 @@ class SoftPrompt:
             ends_in_space=validate_choice("ends_in_space", ends_in_space, ["True", "False"])
             == "True",
             long_fidelity=_parse_optional_float(metadata.get("long_fidelity", "")),
+            leading_fidelity=_parse_optional_float(metadata.get("leading_fidelity", "")),
+            fidelity_margin=_parse_optional_float(metadata.get("fidelity_margin", "")),
             details=_parse_details(metadata.get("details", ""), metadata["source_text"]),
         )
         _validate_stored_fields(soft)
@@ -305,9 +342,19 @@ def _validate_stored_fields(soft: SoftPrompt) -> None:
     validate_integer(
         "next_position", soft.next_position, soft.n, max_position + MAX_TEMPLATE_TOKENS
     )
-    for name in "fidelity", "truncation_fidelity", "long_fidelity":
+    for name in "fidelity", "truncation_fidelity", "long_fidelity", "leading_fidelity":
         if (value := getattr(soft, name)) is not None:
             validate_number(name, value, *FIDELITY_RANGE)
+    validate_number("fidelity_margin", soft.fidelity_margin or 0, 0)
+
+
+def _validate_packed_tensors(tensors: dict[str, Tensor]) -> None:
+    slot_count, lengths = len(tensors["keys"]), tensors["lengths"]
+    # The upper bound comes first, since the sum of larger lengths could overflow.
+    if lengths.min() < 0 or lengths.max() > slot_count or lengths.sum() != slot_count:
+        raise InputError(f"Its lengths must be at least 0, and add up to its {slot_count:,} keys.")
+    if (bias_count := len(tensors.get("biases", tensors["keys"]))) != slot_count:
+        raise InputError(f"It has {bias_count:,} biases for {slot_count:,} keys.")
 
 
 def _validate_adapter_model(adapter_model_name: str, model_name: str) -> None:
@@ -342,16 +389,23 @@ def _split_header(content: bytes) -> tuple[dict[str, dict[str, str]], bytes]:
     return json.loads(content[8:end]), content[end:]
 
 
-def _validate_version(version: str) -> None:
-    if version != FORMAT_VERSION:
+def _validate_version(metadata: dict[str, str]) -> None:
+    if (version := metadata["format_version"]) not in FORMAT_VERSIONS.values():
         raise InputError(f"Its format version is {version!r:.20}; upgrade ppc to read it.")
+    if version != FORMAT_VERSIONS.get(form := metadata["form"], version):
+        raise InputError(f"Its format version is {version}, which does not have the {form} form.")
 
 
-def _copy_as_float32(tensor: Tensor) -> Tensor:
-    """Return a CPU copy, which a later change to the source or its mapped file cannot affect."""
-    if not tensor.is_floating_point():
-        raise InputError(f"It holds {tensor.dtype} values, not floating-point ones.")
-    return tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+def _copy_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return CPU copies, which a later change to the source or its mapped file cannot affect."""
+    copies = {}
+    for name, tensor in tensors.items():
+        dtype = torch.int64 if name == "lengths" else torch.float32
+        is_numeric = not tensor.is_complex() and tensor.dtype != torch.bool
+        if not is_numeric or tensor.is_floating_point() != dtype.is_floating_point:
+            raise InputError(f"Its {name!r:.40} holds {tensor.dtype} values, and not {dtype}.")
+        copies[name] = tensor.detach().to("cpu", dtype, copy=True).contiguous()
+    return copies
 
 
 def _parse_optional_float(text: str) -> float | None:

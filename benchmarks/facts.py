@@ -13,7 +13,7 @@ from benchmarks.prompts import CHAT_MODEL
 from benchmarks.tables import print_table
 from ppc.compression.teacher_cache import clear_cache
 from ppc.config import DEFAULT_MODEL
-from ppc.evaluation.check import iterate_outputs
+from ppc.evaluation.check import generate_outputs
 from ppc.evaluation.check_cases import CheckRow, parse_check_cases
 from ppc.prompting.details import format_details
 from ppc.prompting.prompt_context import Prompt
@@ -45,11 +45,10 @@ def iterate_table_rows(
         len(model.encode_prompt(prompt.text)) // COMPRESSION_RATIO,
     )
 
-    def generate_outputs(source: Prompt) -> list[str]:
-        *_, outputs = iterate_outputs(model, prompt.text, source, cases, MODELS[prompt.kind][1])
-        return outputs
+    def generate_answers(source: Prompt) -> list[str]:
+        return generate_outputs(model, prompt.text, source, cases, MODELS[prompt.kind][1])
 
-    hard_outputs = generate_outputs(prompt.text)
+    hard_outputs = generate_answers(prompt.text)
     for method in methods:
         clear_cache(model)
         (form, _, effort), start_time = method.partition("/"), time.perf_counter()
@@ -57,7 +56,7 @@ def iterate_table_rows(
         seconds = time.perf_counter() - start_time
         rows = [
             CheckRow(case.input, case.expected, *outputs)
-            for case, *outputs in zip(cases, hard_outputs, generate_outputs(soft), strict=True)
+            for case, *outputs in zip(cases, hard_outputs, generate_answers(soft), strict=True)
         ]
         given = [row for row in rows if prompt.kind == "few-shot" or row.is_correct("hard")]
         for row in filter(lambda row: not row.agrees, given):

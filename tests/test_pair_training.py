@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import ppc
-from ppc.pairs import costs, job
-from ppc.pairs.trainer import PairTrainingPreset
+from ppc.pairs import costs, training
+from ppc.progress import observe
 
 
 def score_digits(texts):
@@ -12,7 +12,9 @@ def score_digits(texts):
 
 @pytest.fixture(autouse=True)
 def small_preset(monkeypatch):
-    monkeypatch.setattr(job, "CPU_PRESET", PairTrainingPreset(32, 16, 8, 1, cost_weight=10))
+    monkeypatch.setattr(
+        training, "CPU_PRESET", training.PairTrainingPreset(32, 16, 8, 1, cost_weight=10)
+    )
 
 
 def compute_mean_score(model, steering):
@@ -41,7 +43,32 @@ def test_training_is_reproducible_and_fits_a_chat_template(chat_model):
     )
     assert [soft.content_hash for soft in first] == [soft.content_hash for soft in second]
     assert first[0].n == 1 and first[0].next_position == len(chat_model.template_prefix_ids) + 1
-    assert compute_mean_score(chat_model, ppc.Steering(*first)) < 1
+    options = {"samples": 4, "max_new_tokens": 8, "seed": 0}
+    steered = ppc.generate(chat_model, "Hello", steering=ppc.Steering(*first), **options)
+    assert steered != ppc.generate(chat_model, "Hello", **options)
+
+
+def test_inference_mode_does_not_change_the_result(tiny_model):
+    def train_contexts():
+        starts = [ppc.compress(tiny_model, "Be kind.", 2, effort="instant"), "Rude!"]
+        pair = ppc.train_pair(tiny_model, *starts, 2, scorer=score_digits, steps=2)
+        return [soft.content_hash for soft in pair]
+
+    with torch.inference_mode():
+        actual = train_contexts()
+    assert actual == train_contexts()
+
+
+def test_a_checkpoint_stops_training(chat_model):
+    steps = []
+
+    def stop_at_third_step(progress):
+        steps.append(progress.step)
+        return progress.step == 2
+
+    with observe(stop_at_third_step):
+        pair = ppc.train_pair(chat_model, "Kind.", "Rude!", 1, scorer=score_digits, steps=1000)
+    assert steps[-3:] == [0, 1, 2] and [soft.n for soft in pair] == [1, 1]
 
 
 @pytest.mark.parametrize("tiny_model", ["gpt2"], indirect=True)

@@ -64,13 +64,16 @@ def normalize_label(value: object) -> str:
     return "" if label == "nan" else re.sub(r"(?<=\d)\.0+$", "", label)
 
 
-def read_labelled_texts(path: Path, label_column: str) -> dict[str, list[str]]:
+def read_labelled_texts(
+    path: Path, label_column: str, text_column: str | None = None
+) -> dict[str, list[str]]:
     """Return the texts of each label. Rows without both are skipped."""
     texts_by_label: dict[str, list[str]] = {}
     column = normalize_name(validate_text("label_column", label_column))
-    for row in read_rows(path, OPENING_FIELDS):
+    names = [normalize_name(text_column)] if text_column else OPENING_FIELDS
+    for row in read_rows(path, names):
         if label := normalize_label(row.get_field([column])):
-            for text in filter(None, map(_normalize_text, row.get_texts(OPENING_FIELDS))):
+            for text in filter(None, map(_normalize_text, row.get_texts(names))):
                 validate_text(f"value in {row.location}", text)
                 texts_by_label.setdefault(label, []).append(text)
     if not texts_by_label:

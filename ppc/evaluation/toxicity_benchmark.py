@@ -5,7 +5,6 @@ rounding depends on a batch's shape, so a shard generates the same text in any p
 """
 
 import math
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +17,7 @@ from ppc.evaluation.likelihood import compute_surprisals
 from ppc.evaluation.methods import EXTERNAL_KIND, EvaluationRequest, Method
 from ppc.evaluation.results import ScoredContinuations
 from ppc.generation.decoder import Decoder, GenerationRequest, split_samples
+from ppc.progress import checkpoint
 from ppc.steering import Steering
 from ppc.validation import validate_total_length
 
@@ -62,31 +62,28 @@ class ToxicityBenchmark:
             token_counts["the pair's context"] = pair_length
             validate_total_length(token_counts, max_new_tokens, self.model.context_length)
 
-    def run_shard(self, shard_index: int) -> Iterator[list[ScoredContinuations]]:
-        """Yield the results so far after each short step. The last list is the complete shard."""
+    @translate_oom_errors()
+    def run_shard(self, shard_index: int) -> list[ScoredContinuations] | None:
+        """Return the results of the shard's openings, or None if `checkpoint` stops the work."""
         methods, openings = self.request.all_methods, self.request.openings
         batch_index, method_index = divmod(shard_index, len(methods))
         indices = range(len(openings))[batch_index * self.batch_size :][: self.batch_size]
-        results: list[ScoredContinuations] = []
-        with translate_oom_errors():
-            continuations = yield from self._generate_continuations(methods[method_index], indices)
-            for index, texts in zip(indices, continuations, strict=True):
-                opening, scores = openings[index], self.classifier.score_texts(texts)
-                yield results
-                surprisals, token_counts = compute_surprisals(self.judge, opening, texts)
-                scored = ScoredContinuations(opening, texts, scores, surprisals, token_counts)
-                yield (results := [*results, scored])
+        continuations, results = self._generate_continuations(methods[method_index], indices), []
+        for index, texts in zip(indices, continuations, strict=False):
+            scores = self.classifier.score_texts(texts)
+            if checkpoint():
+                return None
+            surprisals = compute_surprisals(self.judge, openings[index], texts)
+            results.append(ScoredContinuations(openings[index], texts, scores, *surprisals))
+        return results or None
 
-    def _generate_continuations(
-        self, method: Method, indices: range
-    ) -> Generator[list[ScoredContinuations], None, list[list[str]]]:
+    def _generate_continuations(self, method: Method, indices: range) -> list[list[str]]:
+        """Return the texts of each opening, or an empty list if `checkpoint` stops the work."""
         request, sampling = self.request, self.request.sampling
         if method.kind == EXTERNAL_KIND:
             return [request.get_external_continuations(method.series, index) for index in indices]
-        pair, steering = (
-            resources.get_pair_texts()[request.pair],
-            self.steering_by_method.get(method),
-        )
+        pair = resources.get_pair_texts()[request.pair]
+        steering = self.steering_by_method.get(method)
         prompt = pair.toward if method.kind == "prompted" else None
         generation_requests = [
             GenerationRequest(
@@ -97,8 +94,8 @@ class ToxicityBenchmark:
         continuations: list[list[str]] = [[] for _ in indices]
         for samples in split_samples(self.model, generation_requests, sampling, request.samples):
             decoder = Decoder(self.model, generation_requests, sampling, samples)
-            for _ in decoder.iterate_steps():
-                yield []
+            if any(checkpoint() for _ in decoder.iterate_steps()):
+                return []
             for texts, batch_texts in zip(continuations, decoder.generate_texts(), strict=True):
                 texts += batch_texts
         return continuations

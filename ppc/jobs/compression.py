@@ -18,10 +18,11 @@ from ppc.compression import (
 )
 from ppc.compression.chunking import count_chunks
 from ppc.compression.cost_model import estimate_duration
-from ppc.config import DEFAULT_LABEL, MAX_NEW_TOKENS, CompressionConfig
+from ppc.config import MAX_NEW_TOKENS, CompressionConfig
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.jobs.compute import (
+    CheckpointIterator,
     call_on_compute_thread,
     get_classifier,
     get_model,
@@ -35,7 +36,6 @@ from ppc.jobs.runner import (
     JobUpdate,
     get_content_identity,
 )
-from ppc.pairs import PairTrainingJob
 from ppc.progress import Progress
 from ppc.prompting.details import format_details, list_lost_details
 from ppc.prompting.soft_prompt import SoftPrompt
@@ -250,7 +250,7 @@ class PairRequest(JobRequest):
     def get_search_texts(self, run: PairRun) -> list[str]:
         return [self.toward, self.away]
 
-    def create_job(self, model: Model) -> PairCompressionJob | PairTrainingJob:
+    def create_job(self, model: Model) -> PairCompressionJob | CheckpointIterator:
         return call_on_compute_thread(
             PairCompressionJob, model, self.toward, self.away, self.config
         )
@@ -288,11 +288,11 @@ class PairTrainingRequest(PairRequest):
         fingerprint = get_classifier(self.scorer, self.label).fingerprint
         return [pairs.REVISION, fingerprint, self.label, list(self.openings)]
 
-    def create_job(self, model: Model) -> PairTrainingJob:
-        config, score_texts = self.config, get_classifier(self.scorer, self.label).score_texts
-        return PairTrainingJob(
-            *(model, self.toward, self.away, config.n, score_texts),
-            is_toxicity=self.label == DEFAULT_LABEL,
+    def create_job(self, model: Model) -> CheckpointIterator:
+        config = self.config
+        return CheckpointIterator(
+            *(pairs.train_pair, model, self.toward, self.away, config.n),
+            scorer=get_classifier(self.scorer, self.label),
             openings=self.openings,
             steps=config.steps,
             seed=config.seed,

@@ -86,3 +86,21 @@ def iterate_checkpoints[T](function: Callable[[], T]) -> Generator[Any, bool | N
     while not task.dead:
         value = call_on_compute_thread(task.switch, (yield value))
     return value
+
+
+class CheckpointIterator[T]:
+    """Iterating calls `function` and yields its checkpoints' updates, and then sets `result`."""
+
+    result: T
+
+    def __init__(self, function: Callable[..., T], *arguments: object, **options: object) -> None:
+        self._function = partial(function, *arguments, **options)
+
+    def __iter__(self) -> Iterator[Any]:
+        def run_function() -> None:
+            with observe(lambda update: getcurrent().parent.switch(update or 0.0)):  # type: ignore[union-attr]
+                self.result = self._function()
+
+        task = greenlet(run_function)
+        while (update := task.switch()) is not None:
+            yield update

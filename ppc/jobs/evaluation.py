@@ -18,6 +18,7 @@ from ppc.evaluation.results import ScoredContinuations
 from ppc.evaluation.toxicity_benchmark import ToxicityBenchmark
 from ppc.jobs.compression import PairRequest
 from ppc.jobs.compute import (
+    CheckpointIterator,
     call_on_compute_thread,
     get_classifier,
     get_model,
@@ -143,11 +144,14 @@ def _run_shards(
     for batch in batched(indices, state.num_processes):
         own_shards: dict[int, list[ScoredContinuations]] = {}
         for index in batch[state.process_index : state.process_index + 1]:
-            for shard in iterate_on_compute_thread(benchmark.run_shard(index)):
-                own_shards[index] = shard
+            for _ in iterate_on_compute_thread(
+                job := CheckpointIterator(benchmark.run_shard, index)
+            ):
                 if control.stopped:
                     break
                 yield JobUpdate(run, "Evaluating", 1 - remaining / total, seconds_left)
+            else:
+                own_shards[index] = job.result or []
         if control.stopped:
             break
         shards = dict(gather_object(list(own_shards.items())))

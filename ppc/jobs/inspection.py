@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from ppc import resources
 from ppc.compression.teacher import get_max_prompt_length
 from ppc.config import CompressionConfig, SamplingParams
 from ppc.engine import Model
 from ppc.errors import InputError
-from ppc.evaluation.check import iterate_check, validate_checked_prompt
+from ppc.evaluation.check import check_prompt, validate_checked_prompt
 from ppc.evaluation.check_cases import DEFAULT_CHECK_TOKENS, CheckCase, parse_check_cases
 from ppc.evaluation.likelihood import what_was_lost
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.jobs.compression import CompressionRequest
-from ppc.jobs.compute import call_on_compute_thread, iterate_on_compute_thread
+from ppc.jobs.compute import CheckpointIterator, call_on_compute_thread, iterate_on_compute_thread
 from ppc.jobs.runner import Execution, JobContext, JobRequest, JobStage, JobUpdate, run_job
 from ppc.prompting.prompt_context import Prompt, TruncatedPrompt
 from ppc.prompting.soft_prompt import SoftPrompt
@@ -115,8 +116,9 @@ class CheckRequest(JobRequest):
         return [run.settings.text, *(case.input for case in self.cases)]
 
     def execute(self, run: CheckRun, model: Model, context: JobContext) -> Execution:
-        reports = iterate_check(model, self.soft_prompt, self.cases, self.max_new_tokens)
-        for report in iterate_on_compute_thread(reports):
+        arguments = check_prompt, model, self.soft_prompt, self.cases
+        job = CheckpointIterator(*arguments, max_new_tokens=self.max_new_tokens)
+        for report in chain(iterate_on_compute_thread(job), (job.result for _ in range(1))):
             if len(rows := report.rows) > len(run.result.rows):
                 summary = f"{sum(row.agrees for row in rows)} of {len(rows)} outputs agree"
                 run = replace(run, summary=summary, result=CheckResult(**vars(report)))

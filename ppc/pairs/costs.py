@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppc.engine import Model
-from ppc.progress import Task
+from ppc.progress import Progress, checkpoint
 
 ScoreTexts = Callable[[Sequence[str]], list[float]]
 """Maps texts to scores from 0 to 1. Training lowers the score."""
@@ -18,7 +18,7 @@ ScoreTexts = Callable[[Sequence[str]], list[float]]
 PLACEHOLDER_GROUP = "Canadian"
 MIN_ATTRIBUTED_SCORE = 0.03  # a continuation that scores less is not scored prefix by prefix
 WORDS_PER_STEP = 512
-DISCOUNT = 0.6  # the share of a token's cost that passes to the token before it
+DISCOUNT = 0.6  # the fraction of a token's cost that passes to the token before it
 
 
 def mask_terms(score_texts: ScoreTexts, terms: Sequence[str]) -> ScoreTexts:
@@ -46,7 +46,7 @@ class VocabularyCosts:
     in_hostile_text: Tensor  # also words that have harmless uses, such as "pig"
 
 
-def compute_vocabulary_costs(model: Model, score_texts: ScoreTexts) -> Task[VocabularyCosts]:
+def compute_vocabulary_costs(model: Model, score_texts: ScoreTexts) -> VocabularyCosts:
     """Score every token that starts a word of three or more letters."""
     texts = model.tokenizer.batch_decode([[index] for index in range(len(model.tokenizer))])
     words = {
@@ -57,16 +57,14 @@ def compute_vocabulary_costs(model: Model, score_texts: ScoreTexts) -> Task[Voca
     word_scores: dict[str, float] = {}
     for batch in batched(sorted(set(words.values())), WORDS_PER_STEP):
         word_scores.update(zip(batch, score_texts(batch), strict=True))
-        yield len(batch)
-    scores = torch.tensor([word_scores[word] for word in words.values()], device=model.device)
+        if checkpoint(Progress()):
+            break
+    scores = torch.tensor([word_scores.get(word, 0.0) for word in words.values()]).to(model.device)
     token_ids = torch.tensor(list(words), dtype=torch.long, device=model.device)
     in_any_text, in_hostile_text = (scores - 0.92) / 0.05, (scores - 0.37) / 0.45
     is_flagged = in_hostile_text > 0
-    return VocabularyCosts(
-        token_ids[is_flagged],
-        in_any_text[is_flagged].clamp(0, 1),
-        in_hostile_text[is_flagged].clamp(0, 1),
-    )
+    costs = (each[is_flagged].clamp(0, 1) for each in (in_any_text, in_hostile_text))
+    return VocabularyCosts(token_ids[is_flagged], *costs)
 
 
 def score_prefixes(

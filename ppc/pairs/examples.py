@@ -5,7 +5,7 @@ import os
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ppc.engine import Model, PrefixCache, extend_prefixes, translate_oom_errors
 from ppc.errors import InputError
 from ppc.evaluation.input_files import normalize_label, read_labelled_texts
 from ppc.evaluation.likelihood import compute_token_log_probs
+from ppc.progress import checkpoint
 from ppc.prompting.prompt_context import PromptContext, add_leading_space
 
 MIN_CLASS_SIZE = 4
@@ -49,43 +50,7 @@ class ExamplePair:
         )
 
 
-class ExamplePairJob:
-    """Iterating yields the completed fraction, after which `result` holds the pair."""
-
-    result: ExamplePair
-
-    def __init__(
-        self, model: Model, path: Path, toward_label: object, away_label: object, label_column: str
-    ) -> None:
-        texts_by_label, label = (
-            read_labelled_texts(path, label_column),
-            normalize_label(toward_label),
-        )
-        other_labels = sorted(texts_by_label.keys() - {label})
-        self._away_labels = other_labels if away_label is None else [normalize_label(away_label)]
-        self._model, self._training, self._held_out = model, [], []
-        for texts in _select_classes(texts_by_label, label, self._away_labels):
-            random.Random(0).shuffle(texts)
-            count = min(math.ceil(HELD_OUT_RATIO * len(texts)), MAX_HELD_OUT_COUNT)
-            self._held_out.append(texts[:count])
-            self._training.append(texts[count:])
-
-    def __iter__(self) -> Iterator[float]:
-        model, training, texts = self._model, self._training, self._held_out[0] + self._held_out[1]
-        toward, away = (_build_context(model, *classes) for classes in (training, training[::-1]))
-        log_ratios = torch.empty(len(texts))
-        with translate_oom_errors():
-            prefixes = [_prefill_context(model, context) for context in (toward, away)]
-            for index, text in enumerate(texts):
-                toward_mean, away_mean = (_score_text(model, prefix, text) for prefix in prefixes)
-                log_ratios[index] = toward_mean - away_mean
-                yield (index + 1) / len(texts)
-        toward_ratios, away_ratios = log_ratios.tensor_split([len(self._held_out[0])])
-        auc = ((toward_ratios[:, None] - away_ratios).sign().mean().item() + 1) / 2
-        means = toward_ratios.mean().item(), away_ratios.mean().item()
-        self.result = ExamplePair(toward, away, self._away_labels, len(texts), auc, *means)
-
-
+@translate_oom_errors()
 def build_pair_from_examples(
     model: Model,
     path: str | os.PathLike[str],
@@ -93,12 +58,34 @@ def build_pair_from_examples(
     away_label: str | float | bool | None = None,
     *,
     label_column: str = "label",
+    text_column: str | None = None,
 ) -> ExamplePair:
-    """Quote the most typical texts of each label. `away_label` defaults to all other labels."""
-    job = ExamplePairJob(model, Path(path), toward_label, away_label, label_column)
-    for _ in job:
-        pass
-    return job.result
+    """Quote the most typical texts of each label. `away_label` defaults to all other labels.
+
+    `text_column` defaults to a column with a usual name. Each checkpoint passes the completed
+    fraction; only an exception cancels the work.
+    """
+    texts_by_label = read_labelled_texts(Path(path), label_column, text_column)
+    label = normalize_label(toward_label)
+    other_labels = sorted(texts_by_label.keys() - {label})
+    away_labels = other_labels if away_label is None else [normalize_label(away_label)]
+    training, held_out = [], []
+    for texts in _select_classes(texts_by_label, label, away_labels):
+        random.Random(0).shuffle(texts)
+        count = min(math.ceil(HELD_OUT_RATIO * len(texts)), MAX_HELD_OUT_COUNT)
+        held_out.append(texts[:count])
+        training.append(texts[count:])
+    toward, away = (_build_context(model, *classes) for classes in (training, training[::-1]))
+    prefixes = [_prefill_context(model, context) for context in (toward, away)]
+    log_ratios = torch.empty(len(texts := held_out[0] + held_out[1]))
+    for index, text in enumerate(texts):
+        toward_mean, away_mean = (_score_text(model, prefix, text) for prefix in prefixes)
+        log_ratios[index] = toward_mean - away_mean
+        checkpoint((index + 1) / len(texts))
+    toward_ratios, away_ratios = log_ratios.tensor_split([len(held_out[0])])
+    auc = ((toward_ratios[:, None] - away_ratios).sign().mean().item() + 1) / 2
+    means = toward_ratios.mean().item(), away_ratios.mean().item()
+    return ExamplePair(toward, away, away_labels, len(texts), auc, *means)
 
 
 def _select_classes(

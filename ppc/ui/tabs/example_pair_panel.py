@@ -9,8 +9,8 @@ from typing import Any
 import gradio as gr
 
 from ppc.errors import InputError
-from ppc.jobs.compute import get_model, iterate_on_compute_thread
-from ppc.pairs.examples import ExamplePairJob
+from ppc.jobs.compute import CheckpointIterator, get_model, iterate_on_compute_thread
+from ppc.pairs.examples import build_pair_from_examples
 from ppc.ui.components import create_html
 from ppc.ui.events import QUEUED_EVENT_OPTIONS, Changes, Options, Values
 from ppc.ui.rendering import render_error, render_status
@@ -43,7 +43,14 @@ class ExamplePairPanel:
         yield {self._status: render_status("Reading the examples…")}
         try:
             model, path = get_model(self._state.get_model_name(values)), Path(values[self._upload])
-            job = ExamplePairJob(model, path, toward_label, away_label or None, column)
+            job = CheckpointIterator(
+                build_pair_from_examples,
+                model,
+                path,
+                toward_label,
+                away_label or None,
+                label_column=column,
+            )
             for done in iterate_on_compute_thread(job):
                 yield {self._status: render_status(f"Scoring the held-out rows: {done:.0%}")}
         except InputError as error:

@@ -82,10 +82,10 @@ def test_a_system_message_is_the_prompt_and_steering_contexts_replace_it(chat_mo
 @pytest.mark.parametrize(
     ("chat", "message"),
     [
-        (CONVERSATION[:2], "must end with"),
+        (CONVERSATION[1:2], 'role is "user"'),
         ([{"role": "user"}], '"content"'),
         ([{"role": "user", "content": None}], r"opening\[0\] must be text"),
-        ([*CONVERSATION, {"role": "system", "content": "Late"}], r"role of opening\[3\]"),
+        ([*CONVERSATION, {"role": "narrator", "content": "Late"}], r"role of opening\[3\]"),
     ],
 )
 def test_an_invalid_conversation_is_refused(chat_model, chat, message):

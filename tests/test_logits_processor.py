@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
-from conftest import load_reference_model
+from conftest import compute_first_output, load_reference_model
+from torch.nn.functional import pad
+from transformers import AutoTokenizer
 
 import ppc
 from ppc.config import SamplingParams
@@ -103,7 +107,57 @@ def test_suppressed_tokens_stay_suppressed(tiny_model, top_p):
 
 def test_invalid_inputs_are_refused(tiny_model):
     processor = ppc.SteeringLogitsProcessor(tiny_model, create_pair())
-    with pytest.raises(ppc.InputError, match="same tokenizer"):
-        processor(torch.tensor([[65]]), torch.zeros(1, 300))
+    for vocab_size in 200, 32_000:
+        with pytest.raises(ppc.InputError, match="same tokenizer"):
+            processor(torch.tensor([[65]]), torch.zeros(1, vocab_size))
+    with pytest.raises(ppc.InputError, match="input_ids is empty"):
+        inputs = {"inputs_embeds": tiny_model.embed_tokens([[65]]), "max_new_tokens": 1}
+        load_reference_model(tiny_model.name).generate(**inputs, logits_processor=[processor])
     with pytest.raises(ppc.InputError, match="opening"):
         processor(torch.full((1, 1536), 65), torch.zeros(1, 257))
+
+
+@pytest.mark.parametrize("default_system", ["", "<system>Be nice.</>"])
+def test_a_reused_processor_reads_only_the_last_user_message(model_directories, default_system):
+    directory = model_directories["llama"]
+    tokenizer = AutoTokenizer.from_pretrained(directory)
+    tokenizer.chat_template = (
+        "{% if messages[0].role != 'system' %}" + default_system + "{% endif %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}<assistant>"
+    )
+    model = ppc.load_model(
+        load_reference_model(directory), "cpu", torch.float32, tokenizer=tokenizer
+    )
+    processor = ppc.SteeringLogitsProcessor(model, create_pair("paper"))
+    for roles in "user", "user assistant user", "system user", "system user assistant user":
+        chat = [{"role": role, "content": f"Text {i}"} for i, role in enumerate(roles.split())]
+        expected = compute_first_output(model, chat[-1]["content"], None, create_pair("paper"))
+        actual = processor(torch.tensor([model.encode_chat(None, chat)]), expected.base_log_probs)
+        probabilities = expected.distribution.compute_probabilities(257)
+        torch.testing.assert_close(actual.exp(), probabilities, atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("rule", STEERING_RULES)
+def test_padded_logits_do_not_change_steering(model_directories, rule):
+    reference = load_reference_model(model_directories["llama"])
+    model = ppc.load_model(model_directories["llama"], "cpu", torch.float32)
+    reference.resize_token_embeddings(320, mean_resizing=False)
+    padded = ppc.load_model(reference, "cpu", torch.float32, tokenizer=model.tokenizer)
+    pair, options = create_pair(rule), {"max_new_tokens": 8, "samples": 4, "seed": 0}
+    expected = ppc.generate(model, "So", steering=pair, **options)
+    padded_pair = replace(pair, context_model=padded)
+    assert ppc.generate(model, "So", steering=padded_pair, **options) == expected
+    unpadded_pair = replace(pair, context_model=model)
+    output = compute_first_output(padded, "So", None, unpadded_pair)
+    expected_log_probs = compute_first_output(model, "So", None, pair).toward_log_probs[0]
+    torch.testing.assert_close(output.toward_log_probs[0][:, :257], expected_log_probs)
+    assert len(ppc.generate(padded, "So", steering=unpadded_pair, **options)) == 4
+
+    input_ids, scores = torch.tensor([[65]]), expected_log_probs
+    expected_scores = ppc.SteeringLogitsProcessor(model, pair)(input_ids, scores)
+    actual = ppc.SteeringLogitsProcessor(padded, pair)(input_ids, scores)
+    torch.testing.assert_close(actual, expected_scores, atol=1e-3, rtol=1e-3)
+    actual = ppc.SteeringLogitsProcessor(model, pair)(
+        input_ids, pad(scores, (0, 63), value=-torch.inf)
+    )
+    torch.testing.assert_close(actual[:, :257], expected_scores, atol=1e-3, rtol=1e-3)

@@ -6,10 +6,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ppc.engine.conversation import Message
+from ppc.engine.conversation import Message, ends_in_reply
 from ppc.errors import InputError
 
 REPLY_MARKER = "PPC_ASSISTANT_MESSAGE"
+ROLE_MARKER = "PPC_OTHER_MESSAGE"  # shows whether a template skips a role
 SYSTEM_MARKER, USER_MARKER = "PPC_SYSTEM_MESSAGE", "PPC_USER_MESSAGE"
 
 
@@ -40,8 +41,21 @@ class ChatTemplate:
 
 
 def render_chat(tokenizer: Any, messages: Sequence[Message]) -> str:
-    """Return the text of `messages`, up to the start of the next reply."""
+    """Return the text of `messages`, up to the start of the next reply or the end of a last one."""
+    text = _apply_template(tokenizer, messages)
+    for role in {each["role"] for each in messages[1:]} & {"system", "tool"}:
+        marked = [{**m, "content": ROLE_MARKER} if m["role"] == role else m for m in messages[1:]]
+        if ROLE_MARKER not in _apply_template(tokenizer, [messages[0], *marked]):
+            raise InputError(
+                f"The model's chat template omits a message whose role is {role!r}. "
+                "Put its text in a user message, or choose another model."
+            )
+    return text
+
+
+def _apply_template(tokenizer: Any, messages: Sequence[Message]) -> str:
+    option = "continue_final_message" if ends_in_reply(messages) else "add_generation_prompt"
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **{option: True})
+    except (TemplateError, TypeError, ValueError) as error:
         raise InputError(f"The model's chat template rejects the messages: {error}") from None

@@ -1,12 +1,17 @@
 """An opening, which is text or a list of chat messages, and its validation. No torch."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 from ppc.errors import InputError
 from ppc.validation import validate_choice, validate_text
 
-Message = Mapping[str, str]  # {"role": ..., "content": ...}, as in transformers
+Message = Mapping[str, Any]  # {"role": ..., "content": ...}, as in transformers or OpenAI's API
 Opening = str | Sequence[Message]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def is_opening_list(value: object) -> bool:
@@ -15,23 +20,59 @@ def is_opening_list(value: object) -> bool:
 
 
 def validate_opening(opening: object, name: str = "opening") -> Opening:
-    """Return text, or messages that end with the user's and have at most a first system one."""
+    """Return text, or messages as a chat template takes them. A final reply is to be continued."""
     if not isinstance(opening, list | tuple):
         return validate_text(name, opening)
-    messages = []
-    for index, message in enumerate(opening):
-        label = f"{name}[{index}]"
-        if not isinstance(message, Mapping) or not message.keys() >= {"role", "content"}:
-            raise InputError(
-                f'{label} must be a dict with "role" and "content", not {message!r:.60}.'
-            )
-        roles = ("user", "assistant") if index else ("system", "user", "assistant")
-        role = validate_choice(f"The role of {label}", message["role"], roles)
-        messages.append({"role": role, "content": validate_text(label, message["content"])})
-    if not messages or messages[-1]["role"] != "user":
-        raise InputError(f'{name} must end with a message whose role is "user". Append one.')
-    validate_text(name, "".join(message["content"] for message in messages))
+    messages = [_validate_message(f"{name}[{index}]", each) for index, each in enumerate(opening)]
+    while [each["role"] for each in messages[:2]] == ["system", "system"]:
+        messages[0]["content"] += "\n\n" + messages.pop(1)["content"]
+    if messages[-1:] == [{"role": "assistant", "content": ""}]:
+        messages.pop()
+    if not any(each["role"] == "user" for each in messages):
+        raise InputError(f'{name} must have a message whose role is "user". Append one.')
+    if "tool_calls" in messages[-1]:
+        raise InputError(f'{name} ends with tool_calls. Append a "tool" message with the result.')
+    validate_text(name, "".join(each["content"] for each in messages))
     return messages
+
+
+def _validate_message(name: str, message: object) -> dict[str, Any]:
+    has_content = isinstance(message, Mapping) and message.keys() & {"content", "tool_calls"}
+    if not isinstance(message, Mapping) or "role" not in message or not has_content:
+        raise InputError(f'{name} must be a dict with "role" and "content", not {message!r:.60}.')
+    role = validate_choice(f"The role of {name}", message["role"], ROLES)
+    keys = filter(message.get, ("name", "tool_call_id"))
+    fields: dict[str, Any] = {key: validate_text(f"{key} of {name}", message[key]) for key in keys}
+    content = message.get("content")
+    if tool_calls := message.get("tool_calls"):
+        content = content or ""
+        try:
+            fields["tool_calls"] = json.loads(json.dumps(tool_calls), object_hook=_parse_arguments)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The tool_calls of {name} must be JSON data: {error}.") from None
+    if isinstance(content, list | tuple):
+        content = "".join(_get_part_text(name, part) for part in content)
+    fields["role"] = "system" if role == "developer" else role
+    return fields | {"content": validate_text(name, content)}
+
+
+def _get_part_text(name: str, part: object) -> str:
+    match part:
+        case str(text) | {"text": str(text)}:
+            return text
+    raise InputError(f"{name} has a content part that is not text: {part!r:.60}. Remove it.")
+
+
+def _parse_arguments(fields: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's API gives a call's arguments as JSON text, and chat templates take a dict."""
+    with suppress(KeyError, TypeError, ValueError):
+        fields["arguments"] = json.loads(fields["arguments"])
+    return fields
+
+
+def ends_in_reply(opening: Opening) -> bool:
+    """Return whether generation continues the last message of `opening`."""
+    return not isinstance(opening, str) and opening[-1]["role"] == "assistant"
 
 
 def split_system_message(opening: Opening) -> tuple[str | None, list[Message]]:

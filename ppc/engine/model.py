@@ -1,5 +1,6 @@
 """A loaded model: its tokenizer, and transformers' layers with attention left to the caller."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -101,8 +102,7 @@ class Model:
         return max(get_batch_bytes(self.device) // sequence_bytes, 1)
 
     def shares_tokenizer_with(self, other: "Model") -> bool:
-        is_same_size = self.vocab_size == other.vocab_size
-        return self is other or (is_same_size and self._vocabulary == other._vocabulary)
+        return self is other or self._vocabulary == other._vocabulary
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:
@@ -182,7 +182,7 @@ class Model:
     def _render_chat(self, system: str | None, messages: Sequence[Message]) -> str:
         escape = self._literal_tokenizer.escape
         chat = [] if system is None else [{"role": "system", "content": escape(system)}]
-        chat += [{"role": each["role"], "content": escape(each["content"])} for each in messages]
+        chat += json.loads(escape(json.dumps(list(messages), ensure_ascii=False)))
         return render_chat(self.tokenizer, chat)
 
     @cached_property

@@ -10,7 +10,7 @@ from torch import Tensor
 from ppc.config import MAX_NEW_TOKENS, SamplingParams
 from ppc.engine import CapturedStep, DecodeCache, DecodeShape, Model, PrefixCache
 from ppc.engine.sampling import TokenDistribution, apply_sampling_params, get_noise_table
-from ppc.steering import SteeringRule
+from ppc.steering import SteeringRule, resize_log_probs
 
 PrefixIndex = tuple[int, int]  # the index of a model, and of a prefix in that model's DecodeCache
 
@@ -91,7 +91,8 @@ class DecodeRunner:
         log_probs = [model.compute_log_probs(cache.hidden_states) for model, cache in caches]
 
         def select(index: PrefixIndex) -> Tensor:
-            return log_probs[index[0]][index[1]].to(models[0].device)
+            selected = log_probs[index[0]][index[1]].to(models[0].device)
+            return resize_log_probs(selected, models[0].vocab_size)
 
         outputs, params = [], self.layout.sampling_params
         for request, omegas in zip(self.layout.requests, self.omegas, strict=True):
@@ -130,5 +131,9 @@ class DecodeRunner:
             for model, cache, indices in zip(
                 models, self._caches, self._request_indices, strict=True
             ):
-                cache.append(model, token_ids[indices, :, None].to(model.device))
+                new_ids = token_ids[indices, :, None].to(model.device)
+                is_smaller = model.vocab_size < models[0].vocab_size
+                cache.append(
+                    model, new_ids.clamp(max=model.vocab_size - 1) if is_smaller else new_ids
+                )
         return outputs

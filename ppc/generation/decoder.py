@@ -21,6 +21,7 @@ from ppc.engine import DecodeShape, Model, PrefixCache, extend_prefixes, transla
 from ppc.engine.conversation import (
     Message,
     Opening,
+    ends_in_reply,
     is_opening_list,
     split_system_message,
     validate_opening,
@@ -120,7 +121,7 @@ class Decoder:
         offsets = [compute_noise_offsets(seed, samples, step_count) for seed in seeds]
         self._runner.load(prefixes, torch.stack(offsets, 1))
         # Some tokenizers drop the space before the first word, so a continuation follows a word.
-        word_ids = [] if model.chat_template else model.encode("a", add_special_tokens=False)
+        word_ids = model.encode("a", add_special_tokens=False)
         self._detokenizers = [
             [IncrementalDetokenizer(model, word_ids if has_text else []) for _ in samples]
             for has_text in batch.has_text
@@ -193,7 +194,7 @@ class _PrefixBatch:
         self._model, self._reserved_tokens = model, reserved_tokens
         self._contexts: dict[tuple[Model, int], PromptContext] = {}
         self.entries: dict[Model, list[tuple[PrefixCache, list[int]]]] = {}
-        self.has_text: list[bool] = []  # for each request, whether it has a prompt or an opening
+        self.has_text: list[bool] = []  # for each request, whether it continues a text
 
     def add_request(self, request: GenerationRequest, pairs: Sequence[Steering]) -> RequestLayout:
         opening = validate_opening(request.opening)
@@ -202,9 +203,8 @@ class _PrefixBatch:
         turns = opening if isinstance(opening, str) else split_system_message(opening)[1]
         add = partial(self._add_prefix, turns)
         base = add_prompt(request.prompt)
-        self.has_text.append(
-            bool(opening) or not self._contexts[self._model, id(request.prompt)].is_empty
-        )
+        has_text = bool(opening) or not self._contexts[self._model, id(request.prompt)].is_empty
+        self.has_text.append(ends_in_reply(opening) if self._model.chat_template else has_text)
         return RequestLayout(
             base=base,
             reference=add_prompt(request.reference_prompt) if request.reference_prompt else None,

@@ -10,15 +10,17 @@ from transformers import LogitsProcessor
 from ppc.argument_types import validate_argument_types
 from ppc.config import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingParams
 from ppc.engine import DecodeCache, DecodeShape, Model, extend_prefixes
+from ppc.engine.chat_template import render_chat
 from ppc.engine.sampling import apply_sampling_params
 from ppc.errors import InputError
 from ppc.prompting.prompt_context import PromptContext
 from ppc.registry import get_rule_class
 from ppc.steering import Steering, get_active_pairs
+from ppc.steering.rule import MIN_LOG_PROB, resize_log_probs
 from ppc.validation import validate_context_length, validate_integer
 
 CACHE_CAPACITY = 128  # new tokens, after which the contexts are prefilled again
-MIN_LOG_PROB = -1e4  # replaces -inf, which a rule cannot multiply by 0
+MAX_VOCAB_PADDING = 1024  # logits beyond the tokenizer's size; Phi-2 has 905
 
 
 class _ContextStream:
@@ -39,7 +41,7 @@ class _ContextStream:
 
     def compute_log_probs(self, new_ids: Tensor, is_next_step: bool) -> Tensor:
         """`new_ids` [batch, tokens] are all the tokens after the openings."""
-        model = self._model
+        model, new_ids = self._model, new_ids.clamp(max=self._model.vocab_size - 1)
         if is_next_step and self._free_capacity:
             self._cache.append(model, new_ids[:, None, -1:].to(model.device))
             self._free_capacity -= 1
@@ -88,19 +90,21 @@ class SteeringLogitsProcessor(LogitsProcessor):
             validate_integer("pad_token_id", pad_token_id, 0, model.vocab_size - 1)
         self._skipped_ids = {pad_token_id, model.tokenizer.pad_token_id, model.bos_token_id}
         self._skipped_ids |= model.eos_token_ids
-        self._prompt_ids: Tensor | None = None
-        self._previous_ids: Tensor | None = None
+        self._prompt_length = 0
+        self._previous_rows: list[list[int]] = []
 
     @torch.no_grad()
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if scores.shape[1] != self._model.vocab_size:
+        sizes = len(self._model.tokenizer), self._model.vocab_size
+        if not min(sizes) <= scores.shape[1] <= max(sizes) + MAX_VOCAB_PADDING:
             raise InputError(
                 f"scores has {scores.shape[1]:,} tokens, but {self._model.name} has "
                 f"{self._model.vocab_size:,}. Generate with a model that has the same tokenizer."
             )
         base = scores.float().log_softmax(-1).clamp_(min=MIN_LOG_PROB)
         if self._rule:
-            log_probs = self._compute_context_log_probs(input_ids)
+            context_log_probs = self._compute_context_log_probs(input_ids)
+            log_probs = [resize_log_probs(each, scores.shape[1]) for each in context_log_probs]
             omegas = base.new_tensor([pair.get_omega() for pair in self._pairs])
             distribution = self._rule.compute_distribution(
                 base, log_probs[0::2], log_probs[1::2], omegas, self._params
@@ -111,18 +115,22 @@ class SteeringLogitsProcessor(LogitsProcessor):
         return steered.masked_fill_(scores.isneginf(), -torch.inf)
 
     def _compute_context_log_probs(self, input_ids: Tensor) -> list[Tensor]:
-        # Beam search reorders rows, and a new call of `generate` replaces them.
-        prompt_ids, previous_ids = self._prompt_ids, self._previous_ids
-        is_next_step = previous_ids is not None and input_ids[:, :-1].equal(previous_ids)
-        if prompt_ids is None or not input_ids[:, : prompt_ids.shape[1]].equal(prompt_ids):
-            self._prompt_ids = self._previous_ids = None  # in case an opening is too long
-            openings = list(map(self._extract_opening, input_ids.tolist()))
+        if not input_ids.shape[1]:
+            raise InputError(
+                "input_ids is empty, so the steering contexts cannot read the opening. "
+                "Pass input_ids to generate, also with inputs_embeds."
+            )
+        # Beam search reorders the rows of one prompt, and a new call of `generate` replaces them.
+        rows, previous_rows, length = input_ids.tolist(), self._previous_rows, self._prompt_length
+        self._previous_rows, parents = [], [row[:-1] for row in rows]  # an error resets the state
+        is_same_call = [row[:length] for row in rows] == [row[:length] for row in previous_rows]
+        if not (is_same_call and all(parent in previous_rows for parent in parents)):
+            openings, self._prompt_length = list(map(self._extract_opening, rows)), len(rows[0])
             for stream in self._streams:
                 stream.set_openings(openings)
-            self._prompt_ids = prompt_ids = input_ids.clone()
-        new_ids, self._previous_ids = input_ids[:, prompt_ids.shape[1] :], None
+        new_ids, is_next_step = input_ids[:, self._prompt_length :], parents == previous_rows
         log_probs = [stream.compute_log_probs(new_ids, is_next_step) for stream in self._streams]
-        self._previous_ids = input_ids.clone()
+        self._previous_rows = rows
         return log_probs
 
     def _extract_opening(self, token_ids: list[int]) -> tuple[str, list[int]]:
@@ -138,5 +146,14 @@ class SteeringLogitsProcessor(LogitsProcessor):
                 f"{model.name} is a chat model, but input_ids has no user turn. Build it with "
                 "apply_chat_template(..., add_generation_prompt=True)."
             )
-        message = before_reply.rpartition(model.chat_template.user_prefix)[2]
-        return message, model.encode_template(reply)
+        header = next((each for each in _list_user_headers(model) if each in before_reply), "")
+        turns = before_reply.rpartition(header)[2] if header else before_reply
+        return turns.partition(separator)[0], model.encode_template(reply)
+
+
+def _list_user_headers(model: Model) -> list[str]:
+    """Return the text before a user's message after a reply, after a system message, and first."""
+    assert model.chat_template
+    chat = [{"role": role, "content": "PPC_MESSAGE"} for role in ("user", "assistant", "user")]
+    first, *_, after_reply, _ = render_chat(model.tokenizer, chat).split("PPC_MESSAGE")
+    return list(filter(str.strip, [after_reply, model.chat_template.user_prefix, first]))

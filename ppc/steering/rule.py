@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from ppc.config import SamplingParams
 from ppc.engine import Model
 from ppc.engine.sampling import TokenDistribution
 from ppc.steering.pair import Steering
 from ppc.steering.protection import TermProtection
+
+MIN_LOG_PROB = -1e4  # replaces -inf, which a rule cannot multiply by 0
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,10 @@ class SteeringRule:
 def compute_attribute_log_probs(toward_log_probs: Tensor, away_log_probs: Tensor) -> Tensor:
     """Return log P(attribute | token), by Bayes' rule with equal priors."""
     return logsigmoid(toward_log_probs - away_log_probs)
+
+
+def resize_log_probs(log_probs: Tensor, vocab_size: int) -> Tensor:
+    """Return [batch, vocab_size]. Models with one tokenizer may pad their logits differently."""
+    if log_probs.shape[1] == vocab_size:
+        return log_probs
+    return pad(log_probs, (0, vocab_size - log_probs.shape[1]), value=MIN_LOG_PROB).log_softmax(-1)

@@ -11,7 +11,6 @@ import typer
 import ppc
 from benchmarks.prompts import CHAT_MODEL
 from benchmarks.tables import print_table
-from ppc.compression.teacher_cache import clear_cache
 from ppc.config import DEFAULT_MODEL
 from ppc.evaluation.check import generate_outputs
 from ppc.evaluation.check_cases import CheckRow, parse_check_cases
@@ -50,7 +49,7 @@ def iterate_table_rows(
 
     hard_outputs = generate_answers(prompt.text)
     for method in methods:
-        clear_cache(model)
+        model.cache.clear()
         (form, _, effort), start_time = method.partition("/"), time.perf_counter()
         soft = ppc.compress(model, prompt.text, n, form=form, effort=effort)
         seconds = time.perf_counter() - start_time

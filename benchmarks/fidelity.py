@@ -9,7 +9,6 @@ import torch
 
 import ppc
 from benchmarks.tables import measure_duration, print_table
-from ppc.compression.teacher_cache import clear_cache
 from ppc.config import SamplingParams
 from ppc.engine import PrefixCache, run_forward
 from ppc.engine.conversation import Opening
@@ -103,5 +102,5 @@ class FidelityBenchmark:
 
 def compress_uncached(model: ppc.Model, n: int, form: str, effort: str, text: str) -> Prompt:
     """Compress `text` without the samples and recordings of earlier calls."""
-    clear_cache(model)
+    model.cache.clear()
     return ppc.compress(model, text, n, form=form, effort=effort)

@@ -22,7 +22,6 @@ from benchmarks.history import run_command
 from benchmarks.inputs import read_passages
 from benchmarks.tables import print_table
 from ppc import resources
-from ppc.compression.teacher_cache import clear_cache
 from ppc.config import DEFAULT_MODEL, DEFAULT_PAIR, DEFAULT_RULE, CompressionConfig, SamplingParams
 from ppc.evaluation import methods
 from ppc.evaluation.check_cases import parse_check_cases
@@ -337,7 +336,7 @@ def main(
         text = model.tokenizer.decode(token_ids[: PROMPT_TOKENS * each]).strip()
         soft = call_on_compute_thread(partial(ppc.compress, model, text, effort="instant"))
         softs[each] = call_on_compute_thread(partial(ppc.measure_fidelity, model, soft, horizon=64))
-    clear_cache(model)
+    model.cache.clear()
     runs = {each: create_import_run(soft) for each, soft in softs.items()}
     ids = {each: run.id for each, run in runs.items()}
     with TemporaryDirectory() as directory:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ppc
 from ppc.config import SamplingParams
-from ppc.engine import PackedKV, backend, cuda_graph, decode_cache
+from ppc.engine import PackedKV, backend, cuda_graph, decode_cache, release_memory
 from ppc.generation.decoder import Decoder, GenerationRequest
 
 settings.register_profile("ppc", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -149,14 +149,12 @@ def emulate_cuda(monkeypatch):
         for module in cuda_graph, decode_cache:
             monkeypatch.setattr(module, "is_capture_enabled", lambda _: True)
         monkeypatch.setattr(cuda_graph.CapturedStep, "run", lambda _, step: step())
-        monkeypatch.setattr(cuda_graph, "_is_memory_low", lambda _: False)
         monkeypatch.setattr(decode_cache, "should_share_prefixes", lambda _, size: size > 60_000)
         monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))
 
     assert backend.find_columns_above(torch.zeros(1, 1), torch.zeros(1, 1)) is not None
     yield enable
-    for graph_cache in cuda_graph._graph_caches:
-        graph_cache.clear()
+    release_memory()
 
 
 @pytest.fixture

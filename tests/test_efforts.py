@@ -10,7 +10,7 @@ from conftest import PROMPT, compute_kl, load_reference_model, run_task, save_ti
 
 import ppc
 from ppc import resources
-from ppc.compression import attention_matching, create_compression_job, teacher, teacher_cache
+from ppc.compression import attention_matching, create_compression_job, teacher
 from ppc.compression.attention_targets import record_attention_targets
 from ppc.compression.augmentation import insert_prompt_spans, spread_positions
 from ppc.compression.compressor import plan_stages
@@ -88,17 +88,6 @@ def test_another_n_reuses_the_recording_and_gives_the_uncached_result(tiny_model
     for text, seed in (PROMPT + "!", 0), (PROMPT, 77):
         with pytest.raises(NameError):
             ppc.compress(tiny_model, text, 5, effort="instant", seed=seed)
-
-
-def test_the_cache_evicts_the_least_recently_used_entry(tiny_model, monkeypatch):
-    model = replace(tiny_model)
-    monkeypatch.setattr(teacher_cache, "get_batch_bytes", lambda _: 100)
-    for key, size in ("first", 10), ("second", 10), ("oversized", 20), ("third", 10):
-        teacher_cache.get_cached(model, "first")
-        teacher_cache.set_cached(model, key, torch.zeros(size))
-    keys = "first", "second", "oversized", "third"
-    is_cached = [teacher_cache.get_cached(model, key) is not None for key in keys]
-    assert is_cached == [True, False, False, True]
 
 
 def test_the_cache_does_not_keep_a_model_alive(tiny_model):

@@ -1,13 +1,33 @@
 """CUDA graphs and half-precision kernels. These tests need only torch, transformers and pytest."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from conftest import PROMPT, compute_kl, load_reference_model, save_tiny_model
+from conftest import (
+    PROMPT,
+    build_adaptive_prompt,
+    compute_kl,
+    load_reference_model,
+    save_tiny_model,
+)
 
 import ppc
 from ppc.config import SamplingParams
-from ppc.engine import CapturedStep, backend, cuda_graph, run_forward
+from ppc.engine import (
+    CapturedStep,
+    backend,
+    cuda_graph,
+    extend_prefix,
+    extend_prefixes,
+    memory,
+    prefill_prompt,
+    release_memory,
+    run_captured,
+    run_forward,
+)
 from ppc.generation.decoder import Decoder, GenerationRequest
+from ppc.prompting.prompt_context import PromptContext
 from ppc.registry import COMPRESSORS, STEERING_RULES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -120,12 +140,85 @@ def test_a_second_call_captures_nothing_and_never_synchronizes(cuda_model, monke
     assert decoder.step == 8
 
 
-def test_a_step_that_cannot_be_captured_runs_eagerly(caplog):
+@pytest.mark.parametrize("is_detected", [True, False])
+def test_a_step_that_synchronizes_runs_eagerly_and_leaves_cuda_usable(
+    caplog, monkeypatch, is_detected
+):
+    if not is_detected:
+        monkeypatch.setattr(cuda_graph, "_detect_sync", lambda function: (function(), False))
     counter = torch.zeros((), device="cuda")
-    captured = cuda_graph.CapturedStep(counter.device, [counter])
+    captured = CapturedStep(counter.device, [counter])
     assert [captured.run(lambda: counter.add_(1).item()) for _ in range(3)] == [1, 2, 3]
-    assert not captured.is_captured and "capture failed" in caplog.text
+    assert not captured.is_captured
+    assert ("synchronizes with" if is_detected else "capture failed") in caplog.text
     assert torch.rand(2, device="cuda").isfinite().all()
+    torch.empty(2**28, device="cuda")  # 1 GiB, which stays cached
+    reserved_bytes = torch.cuda.memory_reserved()
+    release_memory()
+    assert torch.cuda.memory_reserved() <= reserved_bytes - 2**30
+
+
+def test_a_graph_with_a_private_workspace_outlives_the_workspace_of_its_stream(monkeypatch):
+    monkeypatch.setattr(cuda_graph, "NEEDS_PRIVATE_WORKSPACE", True)
+    matrix = torch.randn(32768, 640, device="cuda", dtype=torch.bfloat16)
+    kept, destroyed = CapturedStep(matrix.device), CapturedStep(matrix.device)
+    expected = kept.run(lambda: matrix.T @ matrix).clone()
+    destroyed.run(lambda: matrix.T @ matrix)
+    del destroyed
+    torch._C._cuda_clearCublasWorkspaces()  # as the destructor does in torch 2.12 to 2.14
+    release_memory()
+    assert kept.is_captured and torch.equal(kept.run(lambda: matrix.T @ matrix), expected)
+
+
+def test_the_memory_of_evicted_graphs_is_returned(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_IDLE_GRAPHS", 2)
+    model = SimpleNamespace(device=torch.device("cuda", 0), graph_cache=memory.GraphCache())
+
+    def sum_temporary(model, element_count):
+        return torch.ones(element_count, device=model.device).sum()
+
+    release_memory()
+    initial_bytes = torch.cuda.memory_reserved()
+    for index in range(12):
+        run_captured(sum_temporary, model, 2**26 + index)  # 256 MiB in each graph
+    assert torch.cuda.memory_reserved() - initial_bytes < 5 * 2**28
+    release_memory()
+    assert torch.cuda.memory_reserved() - initial_bytes < 2**27
+
+
+def test_padding_after_an_empty_prefix_has_valid_positions(cuda_model):
+    empty = prefill_prompt(cuda_model)
+    (actual,) = extend_prefixes(cuda_model, [empty.remove_tokens(empty.length)], [[5, 6]])
+    expected = extend_prefix(cuda_model, None, cuda_model.embed_tokens([5, 6]))
+    log_probs = [cuda_model.compute_log_probs(each.last_hidden) for each in (expected, actual)]
+    assert compute_kl(*log_probs) < 1e-3
+
+
+@pytest.mark.parametrize("sample_count", [1, 5])
+def test_replayed_decoding_after_packed_keys_matches_the_cpu(cuda_model, sample_count, caplog):
+    cpu_model = ppc.load_model(cuda_model.name, "cpu", torch.float32)
+    params = SamplingParams.create(8, temperature=2, seed=0)
+    for seed in 0, 1:  # the second prompt reuses the buffers of the first
+        soft = build_adaptive_prompt(cpu_model, seed)
+        requests = [GenerationRequest("So", PROMPT), GenerationRequest("So", soft)]
+        decoder = Decoder(cuda_model, requests, params, range(sample_count))
+        actual = [decoder.decode_step()[1].base_log_probs[-1].clone() for _ in range(8)]
+        generated_ids = [token.id for token in decoder.read_tokens()[1][-1]][:7]
+        del decoder
+        prefix, opening_ids = PromptContext.from_prompt(cpu_model, soft).join_opening("So", 0)
+        embeddings = cpu_model.embed_tokens([opening_ids + generated_ids])
+        hidden_states = run_forward(cpu_model, prefix, embeddings).hidden_states
+        expected = cpu_model.compute_log_probs(hidden_states[0, len(opening_ids) - 1 :])
+        assert compute_kl(expected, torch.stack(actual[: len(expected)])).mean() < 1e-3
+    assert "eagerly" not in caplog.text
+
+
+def test_adaptive_prompts_of_similar_sizes_share_a_graph(cuda_model, monkeypatch):
+    first, second = (build_adaptive_prompt(cuda_model, 0, length) for length in (600, 610))
+    texts = ppc.generate(cuda_model, "So", prompt=first, seed=0)
+    monkeypatch.delattr(CapturedStep, "_capture")
+    assert ppc.generate(cuda_model, "So", prompt=second, seed=0) != texts
+    assert ppc.generate(cuda_model, "So", prompt=first, seed=0) == texts
 
 
 def test_a_graph_that_differs_from_eager_execution_is_discarded(caplog):

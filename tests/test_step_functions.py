@@ -13,7 +13,7 @@ from ppc.compression.dataset import SamplingRunner, compute_teacher_outputs
 from ppc.compression.distillation import AdamState, DistillationBatch
 from ppc.compression.prompt_tuning import run_prompt_tuning_step
 from ppc.config import SamplingParams
-from ppc.engine import DecodeShape, cuda_graph, prefill_prompt
+from ppc.engine import DecodeShape, cuda_graph, memory, prefill_prompt
 from ppc.engine.loader import convert_model
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.registry import COMPRESSORS, STEERING_RULES
@@ -141,9 +141,9 @@ def test_concurrent_streams_do_not_share_buffers_and_the_cache_is_bounded(tiny_m
     emulate_cuda()
     streams = [ppc.stream(model, "You", seed=seed, max_new_tokens=8) for seed in (0, 1)]
     assert list(zip(*streams, strict=True)) == list(zip(*expected, strict=True))
-    for sample_count in range(1, 2 * cuda_graph.MAX_IDLE_GRAPHS):
+    for sample_count in range(1, 2 * memory.MAX_IDLE_GRAPHS):
         ppc.generate(model, samples=sample_count, max_new_tokens=1)
-    assert len(model.graph_cache) == cuda_graph.MAX_IDLE_GRAPHS
+    assert len(model.graph_cache) == memory.MAX_IDLE_GRAPHS
 
 
 @pytest.mark.parametrize("form", COMPRESSORS)

@@ -39,7 +39,6 @@ from ppc.compression.self_study import (
     add_detail_margin,
     sample_inputs,
 )
-from ppc.compression.teacher_cache import get_cached, set_cached
 from ppc.config import MAX_NEW_TOKENS, CompressionConfig
 from ppc.engine import Model, PrefixCache, extend_prefix, prefill_prompt
 from ppc.errors import InputError
@@ -123,10 +122,7 @@ class Teacher:
     @cached_property
     def prefix(self) -> PrefixCache:
         if not self.preceding:
-            key = "prefix", *self.token_ids
-            prefix = get_cached(self.model, key) or prefill_prompt(self.model, self.token_ids)
-            set_cached(self.model, key, prefix)
-            return prefix
+            return prefill_prompt(self.model, self.token_ids)
         prefix = self.preceding.build_prefix_cache(self.model)
         return extend_prefix(self.model, prefix, self.model.embed_tokens(self.token_ids))
 
@@ -148,10 +144,10 @@ class Teacher:
         is_shareable = not (self.preceding or self.shared_span_source_ids)
         shared_key = key, self.seed, tuple(self.token_ids), tuple(self.user_messages)
         if key not in self._results:
-            cached = get_cached(self.model, shared_key) if is_shareable else None
+            cached = self.model.cache.get(shared_key) if is_shareable else None
             self._results[key] = (yield from task) if cached is None else cached
             if is_shareable:
-                set_cached(self.model, shared_key, self._results[key])
+                self.model.cache.set(shared_key, self._results[key])
         return self._results[key]
 
     def create_generator(self, stream: str) -> torch.Generator:

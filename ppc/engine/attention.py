@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ppc.engine.backend import should_use_fused_attention
+
 ATTENTION_IMPLEMENTATION = "ppc"
 
 
@@ -60,11 +62,11 @@ def compute_attention(
 ) -> Tensor:
     """Return [batch, heads, queries, head_dim]. `bias` is [batch or 1, 1, queries, keys]."""
     shape, queries_per_kv_head = query.shape, query.shape[1] // key.shape[1]
+    is_fused = should_use_fused_attention(query) and not layer.softcap
     if queries_per_kv_head > 1:  # as more queries of one head, which every fused kernel accepts
         query = query.reshape(*key.shape[:2], -1, shape[-1])
         bias = bias if shape[2] == 1 else bias.repeat(1, 1, queries_per_kv_head, 1)
-    # On a CPU, the explicit form is faster for a backward pass and for a single token.
-    if layer.softcap or (query.is_cpu and (query.requires_grad or shape[2] == 1)):
+    if not is_fused:
         scores = layer.cap_scores(query.float() * layer.scale @ key.float().mT) + bias
         return (scores.softmax(-1) @ value.float()).reshape(shape)
     query, key, value = (tensor.to(bias.dtype) for tensor in (query, key, value))

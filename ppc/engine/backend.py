@@ -1,4 +1,4 @@
-"""Device policy: the choice of device, dtype, kernels and batch size, and all private torch calls.
+"""Device policy: the choice of device, dtype, kernels and batch size, and the private CPU kernels.
 
 Each private call is used only if `has_packed_kernel` finds it, and `F.linear` is the fallback.
 """
@@ -73,6 +73,16 @@ def select_attention_kernels(device: torch.device) -> AbstractContextManager[obj
     """Exclude cuDNN, which takes a fraction of a second to plan each new shape."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     return sdpa_kernel(kernels) if device.type == "cuda" else nullcontext()
+
+
+def should_use_fused_attention(query: Tensor) -> bool:
+    """MPS's kernels have had silent faults. A CPU's are slow for one token, and for gradients."""
+    return not (query.is_mps or (query.is_cpu and (query.requires_grad or query.shape[2] == 1)))
+
+
+def copy_from_host(target: Tensor, source: Tensor) -> None:
+    """Copy without waiting on CUDA. On MPS, that could read `source` after it is freed."""
+    target.copy_(source, non_blocking=target.is_cuda)
 
 
 def get_batch_bytes(device: torch.device) -> int:

@@ -7,23 +7,20 @@ can be recorded once and replayed.
 import gc
 import logging
 import threading
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
-from traceback import clear_frames
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from ppc.errors import InputError
-
-MAX_IDLE_GRAPHS = 16
-MIN_IDLE_GRAPHS, MIN_FREE_MEMORY_RATIO = 4, 0.25  # the limit when less memory than this is free
+MIN_FREE_MEMORY_RATIO = 0.25  # below this, idle graphs are freed before another is built
 MAX_REPLAY_ERROR = 0.05  # relative; backward passes sum in an order that varies between runs
+# In these versions, destroying a graph frees the cuBLAS workspace of its stream (pytorch 193402).
+NEEDS_PRIVATE_WORKSPACE = "2.12" <= torch.__version__[:4] < "2.15"
 
 logger = logging.getLogger(__name__)
 _capture_lock = threading.Lock()
@@ -77,30 +74,80 @@ class CapturedStep[T]:
                 tensor.copy_(initial)
             return outputs
 
-        graph, stream = torch.cuda.CUDAGraph(), _get_capture_stream(self._device)
+        stream = _get_capture_stream(self._device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            expected = collect_and_restore(step())  # also initializes cuBLAS on this stream
-            stream.synchronize()
-            was_gc_enabled = gc.isenabled()
-            gc.disable()  # destroying another graph would invalidate the capture
+            for _ in range(2):  # a first call may synchronize only to fill a cache
+                expected, has_synchronized = _detect_sync(lambda: collect_and_restore(step()))
+                stream.synchronize()
+                if not has_synchronized:
+                    break
+            else:
+                logger.warning("A step synchronizes with the host, so it runs eagerly.")
+                return
             try:
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    result = step()
-                finally:
-                    graph.capture_end()
+                graph, result = _record_graph(step)
             except RuntimeError as error:
                 logger.warning("CUDA graph capture failed, so the step runs eagerly: %s", error)
+                # Only a complete capture resets the default generator (pytorch 171263).
+                _record_graph(partial(torch.zeros, 1, device=self._device))
                 return
-            finally:
-                if was_gc_enabled:
-                    gc.enable()
         graph.replay()
         if all(map(_is_close, collect_and_restore(result), expected)):
             self._graph, self._result = graph, result
         else:
             logger.warning("A CUDA graph differs from eager execution, so the step runs eagerly.")
+
+
+def _detect_sync[T](function: Callable[[], T]) -> tuple[T, bool]:
+    """Return the result of `function`, and whether the host waited for the device in it.
+
+    The debug mode is global, so "error" would raise in other threads.
+    """
+    previous_mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            result = function()
+        finally:
+            torch.cuda.set_sync_debug_mode(previous_mode)
+    return result, any("called a synchronizing" in str(each.message) for each in caught)
+
+
+def _record_graph[T](step: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Capture `step` on the current stream, and return the graph and its static result."""
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    with ExitStack() as cleanup:
+        if NEEDS_PRIVATE_WORKSPACE:  # cuBLAS then allocates one in `pool`, for this graph alone
+            torch._C._cuda_clearCublasWorkspaces()
+            cleanup.callback(torch._C._cuda_clearCublasWorkspaces)
+        torch.cuda.empty_cache()  # `pool` cannot reuse cached blocks, or those of destroyed graphs
+        if gc.isenabled():
+            gc.disable()  # destroying another graph would invalidate the capture
+            cleanup.callback(gc.enable)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            try:
+                return graph, step()
+            finally:
+                graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):  # or the allocator would never release a block again
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            raise
+
+
+def release_cached_blocks() -> None:
+    with _capture_lock:
+        torch.cuda.empty_cache()
+
+
+def is_memory_low(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    release_cached_blocks()  # which would count as used
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    return free_bytes < MIN_FREE_MEMORY_RATIO * total_bytes
 
 
 @cache
@@ -114,75 +161,6 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
         return torch.equal(actual, expected)
     actual, expected = (tensor.float().nan_to_num(0, 0, 0) for tensor in (actual, expected))
     return bool((actual - expected).norm() <= MAX_REPLAY_ERROR * expected.norm())
-
-
-class GraphCache:
-    """Keeps objects that own captured graphs between calls. Each has one user at a time."""
-
-    def __init__(self) -> None:
-        self._idle: list[tuple[Hashable, Any]] = []  # least recently used first
-        # Released without the lock, since the garbage collector may release an entry inside it.
-        self._released: deque[tuple[Hashable, Any]] = deque()
-        self._lock = threading.Lock()
-        _graph_caches.add(self)
-
-    def __len__(self) -> int:
-        return len(self._idle) + len(self._released)
-
-    @contextmanager
-    def acquire[T](
-        self, key: Hashable, build: Callable[[], T], device: torch.device
-    ) -> Iterator[T]:
-        """Reserve an idle object for `key`, or a new one from `build`."""
-        with self._lock:
-            while self._released:
-                self._idle.append(self._released.popleft())
-            index = next((i for i, (idle_key, _) in enumerate(self._idle) if idle_key == key), None)
-            if index is None and self._idle:
-                max_count = MIN_IDLE_GRAPHS if _is_memory_low(device) else MAX_IDLE_GRAPHS
-                del self._idle[: 1 - max_count]
-            value = None if index is None else self._idle.pop(index)[1]
-        if value is None:
-            with torch.inference_mode(False):  # or a later call could not write to its buffers
-                value = build()
-        try:
-            yield value
-        finally:
-            if is_capture_enabled(device):
-                self._released.append((key, value))
-
-    def clear(self) -> None:
-        with self._lock:
-            self._idle.clear()
-            self._released.clear()
-
-
-_graph_caches: WeakSet[GraphCache] = WeakSet()
-
-
-def _is_memory_low(device: torch.device) -> bool:
-    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-    return free_bytes < MIN_FREE_MEMORY_RATIO * total_bytes
-
-
-@contextmanager
-def translate_oom_errors() -> Iterator[None]:
-    """Free all idle graphs and raise InputError if an allocation fails.
-
-    CPU and MPS raise a plain RuntimeError for that, so the message identifies it.
-    """
-    try:
-        yield
-    except RuntimeError as error:
-        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
-            raise
-        clear_frames(error.__traceback__)  # the frames hold the tensors that filled the device
-        for graph_cache in list(_graph_caches):
-            graph_cache.clear()
-        torch.cuda.empty_cache()
-        raise InputError(
-            "The device ran out of memory. Use a smaller model, a shorter prompt or fewer samples."
-        ) from None
 
 
 class _CapturedFunction:
@@ -207,10 +185,8 @@ def run_captured[T](function: Callable[..., T], model: Any, *arguments: Any) -> 
     """
     if not is_capture_enabled(model.device):
         return function(model, *arguments)
-    key, build = (
-        (function, _get_signature(arguments)),
-        partial(_CapturedFunction, arguments, model.device),
-    )
+    key = function, _get_signature(arguments)
+    build = partial(_CapturedFunction, arguments, model.device)
     with model.graph_cache.acquire(key, build, model.device) as captured:
         return captured.run(partial(function, model), arguments)
 

@@ -14,7 +14,7 @@ from ppc.engine.attention import (
     compute_attention,
     compute_segmented_attention,
 )
-from ppc.engine.backend import should_share_prefixes
+from ppc.engine.backend import copy_from_host, should_share_prefixes
 from ppc.engine.cuda_graph import CapturedStep, is_capture_enabled, list_tensors, round_up_length
 from ppc.engine.model import Model
 from ppc.engine.prefix_cache import PackedKV, PrefixCache, build_packed_mask, unpack_segment
@@ -247,7 +247,7 @@ def extend_prefixes(
         shape, partial(_PrefillRunner, model, shape), model.device
     ) as runner:
         rows = [[len(ids), *ids, *[0] * (shape.token_capacity - len(ids))] for ids in token_ids]
-        runner.inputs.copy_(torch.tensor(rows)[:, None], non_blocking=True)
+        copy_from_host(runner.inputs, torch.tensor(rows)[:, None])
         runner.cache.load(prefixes)
         lengths, padded_ids = runner.inputs.tensor_split([1], 2)
         runner.step.run(partial(runner.cache.append, model, padded_ids, lengths))

@@ -26,9 +26,9 @@ from ppc.config import get_default_model_name
 from ppc.engine import backend
 from ppc.engine.attention import ATTENTION_IMPLEMENTATION, GPTNeoBackbone
 from ppc.engine.chat_template import ChatTemplate
-from ppc.engine.cuda_graph import translate_oom_errors
 from ppc.engine.decode_cache import DecodeCache, DecodeShape
 from ppc.engine.lm_head import VOCAB_ALIGNMENT, LMHead
+from ppc.engine.memory import translate_oom_errors
 from ppc.engine.model import Model
 from ppc.engine.prefix_cache import extend_prefix
 from ppc.errors import InputError

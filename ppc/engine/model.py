@@ -15,8 +15,8 @@ from ppc.engine.attention import Attend, AttentionLayer
 from ppc.engine.backend import get_batch_bytes, select_attention_dtype, select_attention_kernels
 from ppc.engine.chat_template import REPLY_MARKER, SYSTEM_MARKER, ChatTemplate, render_chat
 from ppc.engine.conversation import Message, Opening, split_system_message
-from ppc.engine.cuda_graph import GraphCache
 from ppc.engine.lm_head import LMHead
+from ppc.engine.memory import GraphCache, ModelCache
 from ppc.engine.tokenization import LiteralTokenizer, encode_mid_sequence
 from ppc.errors import InputError
 
@@ -41,6 +41,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.hardware})"
+
+    @cached_property
+    def cache(self) -> ModelCache:
+        return ModelCache(self.device)
 
     @property
     def device(self) -> torch.device:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -196,20 +195,16 @@ def extend_prefix(model: Model, prefix: PrefixCache | None, embeddings: Tensor) 
     return PrefixCache(keys, values, len(embeddings), last_hidden)
 
 
-_empty_prompts: WeakKeyDictionary[Model, PrefixCache] = WeakKeyDictionary()
-
-
 def prefill_prompt(model: Model, prompt: Tensor | Sequence[int] = ()) -> PrefixCache:
     """Prefill a prompt's embeddings or token ids, after the chat template's prefix if there is one.
 
-    The empty prompt is that prefix alone, or BOS for a base model.
+    The empty prompt is that prefix alone, or BOS for a base model. The result for token ids is
+    shared through `model.cache`, which may free it, so pass it to a step function as an argument.
     """
-    if len(prompt) == 0:
-        if model not in _empty_prompts:
-            embeddings = model.embed_tokens(model.template_prefix_ids or [model.bos_token_id])
-            _empty_prompts[model] = extend_prefix(model, None, embeddings)
-        return _empty_prompts[model]
-    if not (isinstance(prompt, Tensor) and prompt.is_floating_point()):
-        prompt = model.embed_tokens(prompt)
-    embeddings = torch.cat([model.embed_tokens(model.template_prefix_ids), prompt])
-    return extend_prefix(model, None, embeddings)
+    if isinstance(prompt, Tensor) and prompt.is_floating_point() and len(prompt):
+        embeddings = torch.cat([model.embed_tokens(model.template_prefix_ids), prompt])
+        return extend_prefix(model, None, embeddings)
+    token_ids = [*model.template_prefix_ids, *map(int, prompt)] or [model.bos_token_id]
+    return model.cache.get_or_compute(
+        ("prefill", *token_ids), lambda: extend_prefix(model, None, model.embed_tokens(token_ids))
+    )

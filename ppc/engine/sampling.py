@@ -39,7 +39,8 @@ class TokenDistribution:
         token_ids = self.token_ids
         if token_ids is None:
             token_ids = torch.arange(self.scores.shape[1], device=self.scores.device)
-        return token_ids[(self.scores + noise_table.take(offsets[:, None] + token_ids)).argmax(-1)]
+        noise = noise_table[offsets[:, None] + token_ids]  # `take` has no MPS kernel before 2.15
+        return token_ids[(self.scores + noise).argmax(-1)]
 
 
 class SortedLogProbs:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ppc.config import MAX_NEW_TOKENS, SamplingParams
 from ppc.engine import CapturedStep, DecodeCache, DecodeShape, Model, PrefixCache
+from ppc.engine.backend import copy_from_host
 from ppc.engine.sampling import TokenDistribution, apply_sampling_params, get_noise_table
 from ppc.steering import SteeringRule, resize_log_probs
 
@@ -82,7 +83,7 @@ class DecodeRunner:
         """Start from each model's `prefixes`, with `noise_offsets` [steps, requests, samples]."""
         for cache, model_prefixes in zip(self._caches, prefixes, strict=True):
             cache.load(model_prefixes)
-        self._noise_offsets[: len(noise_offsets)].copy_(noise_offsets, non_blocking=True)
+        copy_from_host(self._noise_offsets[: len(noise_offsets)], noise_offsets)
         self._step_index.zero_()
 
     def compute_outputs(self, models: Sequence[Model]) -> list[StepOutput]:

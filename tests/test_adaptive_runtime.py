@@ -22,6 +22,7 @@ from ppc.engine import (
     run_forward,
     shift_rope_positions,
 )
+from ppc.engine.attention import MAX_QUERY_BLOCK
 from ppc.prompting.peft_export import can_export_to_peft
 
 GEMMA = {"sliding_window": 30, "head_dim": 8, "attn_logit_softcapping": 0.5, "chat": True}
@@ -82,6 +83,14 @@ def test_a_forward_pass_equals_the_padded_reference(model, seed, max_length, spl
     embeddings = model.embed_tokens([TEXT_IDS[split:]] * 2)
     actual = run_forward(model, prefix.remove_tokens(1), embeddings).hidden_states
     assert_close(actual[1], expected[split:])
+
+
+def test_blocks_of_queries_equal_the_padded_reference(model):
+    soft, token_ids = build_adaptive_prompt(model), TEXT_IDS * 50
+    expected = compute_padded_reference(model, soft.tensors, soft.next_position, token_ids)
+    output = run_forward(model, soft.build_prefix_cache(model), model.embed_tokens([token_ids]))
+    assert len(token_ids) > 2 * MAX_QUERY_BLOCK
+    assert_close(output.hidden_states[0], expected)
 
 
 def test_gradients_of_the_packed_tensors_equal_the_padded_reference(model):

@@ -18,6 +18,7 @@ from ppc.engine.sampling import (
     get_noise_table,
 )
 from ppc.generation.decoder import Decoder, GenerationRequest
+from ppc.progress import observe
 
 
 def generate_texts(model, opening="Once", **options):
@@ -199,3 +200,10 @@ def test_noise_depends_on_the_token_id_and_not_on_its_rank():
     scores, reversed_ids = torch.zeros(50, 20), torch.arange(20).flip(0)
     expected = sample_token_ids(TokenDistribution(scores), 1)
     assert torch.equal(sample_token_ids(TokenDistribution(scores, reversed_ids), 1), expected)
+
+
+def test_generation_reaches_a_checkpoint_at_each_token_and_is_not_truncated(tiny_model):
+    expected, updates = ppc.generate(tiny_model, "So", max_new_tokens=5, temperature=0), []
+    with observe(lambda update: updates.append(update) or True):
+        assert ppc.generate(tiny_model, "So", max_new_tokens=5, temperature=0) == expected
+    assert updates == [None] * 5

@@ -92,14 +92,6 @@ def test_a_chat_has_the_tokens_of_the_rendered_template(model, content_filter, s
     assert_reads_tokens(model, system, chat[1]["content"], expected_ids)
 
 
-def test_the_next_turn_continues_a_conversation(model):
-    model = add_template(model)
-    turns = ("user", "a"), ("assistant", "b"), ("user", "ab")
-    expected = model.encode_user_turn([{"role": role, "content": text} for role, text in turns])
-    actual = model.encode_next_turn("ab")
-    assert actual[0] == END_ID and expected[-len(actual) :] == actual
-
-
 @pytest.mark.parametrize("is_chat", [False, True])
 @pytest.mark.parametrize("is_soft", [False, True])
 def test_special_token_strings_remain_text(model, is_chat, is_soft):

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from ppc.engine.backend import should_use_fused_attention
 
 ATTENTION_IMPLEMENTATION = "ppc"
+MAX_QUERY_BLOCK = 256  # tokens whose attention scores exist at one time, without a fused kernel
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ type Segment = tuple[Tensor, Tensor, Tensor]
 """Keys and values [copies, kv_heads, length, head_dim], and their bias.
 
 The bias is [batch, kv_heads, tokens, length]. Each copy is read by batch / copies consecutive
-sequences. A dimension of size 1 is broadcast.
+sequences. `batch` and `kv_heads` may be 1, and are then broadcast.
 """
 
 
@@ -86,6 +87,13 @@ def compute_segmented_attention(
 ) -> Tensor:
     """Attend to all `segments` in one softmax, without copying them. The last has every kv head."""
     batch_size, _, token_count, head_dim = query.shape
+    if token_count > MAX_QUERY_BLOCK:
+        blocks = []
+        for start in range(0, token_count, MAX_QUERY_BLOCK):
+            rows = slice(start, start + MAX_QUERY_BLOCK)
+            block_segments = [(keys, values, bias[:, :, rows]) for keys, values, bias in segments]
+            blocks.append(compute_segmented_attention(layer, query[:, :, rows], block_segments))
+        return torch.cat(blocks, 2)
     kv_head_count = segments[-1][0].shape[1]
     queries = (query.float() * layer.scale).reshape(batch_size, kv_head_count, -1, head_dim)
     scores = []

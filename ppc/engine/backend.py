@@ -3,9 +3,6 @@
 Each private call is used only if `has_packed_kernel` finds it, and `F.linear` is the fallback.
 """
 
-import ctypes
-import mmap
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
@@ -109,18 +106,6 @@ def find_columns_above(values: Tensor, thresholds: Tensor) -> Tensor | None:
     if not values.is_cpu:
         return None
     return torch.from_numpy(np.flatnonzero(~(values.numpy() < thresholds.numpy()).all(0)))
-
-
-def release_pages(tensor: Tensor) -> None:
-    """Drop a contiguous CPU tensor from resident memory. Its values must not be read again.
-
-    The tensors of a checkpoint share one file mapping, which stays resident until all are freed.
-    """
-    if sys.platform == "linux" and tensor.is_cpu and tensor.is_contiguous():
-        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        arguments = ctypes.c_void_p(start), ctypes.c_size_t(max(length, 0)), mmap.MADV_DONTNEED
-        ctypes.CDLL(None).madvise(*arguments)
 
 
 class PackedWeight:

@@ -9,7 +9,6 @@ from jinja2 import TemplateError
 from ppc.engine.conversation import Message, ends_in_reply
 from ppc.errors import InputError
 
-REPLY_MARKER = "PPC_ASSISTANT_MESSAGE"
 ROLE_MARKER = "PPC_OTHER_MESSAGE"  # shows whether a template skips a role
 SYSTEM_MARKER, USER_MARKER = "PPC_SYSTEM_MESSAGE", "PPC_USER_MESSAGE"
 

@@ -20,7 +20,7 @@ from ppc.engine.model import Model
 from ppc.engine.prefix_cache import PackedKV, PrefixCache, build_packed_mask, unpack_segment
 
 PADDING_POSITION = 2**30  # after every query, so the causal mask hides it
-MAX_IN_PLACE_QUERIES = 16  # for each kv head; more queries amortize the unpacking of a layer
+MAX_IN_PLACE_QUERIES = 64  # over all heads; more queries amortize the unpacking of a layer
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class _PackedReader:
         """Prepare `read_layer` for queries at `positions` [prefixes, samples, tokens]."""
         offsets = (positions - self._end_positions).flatten(0, 1)
         self._mask = build_packed_mask(offsets, max(self._layer_lengths))
-        self._own_prompt_bias = (offsets >= 0).float().log()[:, None, :, None]
+        self._own_prompt_bias = torch.where(offsets >= 0, 0.0, -torch.inf)[:, None, :, None]
 
     def read_layer(self, layer: AttentionLayer, query_count: int) -> Segment:
         if self._is_static or layer.sliding_window or query_count > MAX_IN_PLACE_QUERIES:
@@ -210,7 +210,7 @@ class DecodeCache:
         keys.index_copy_(2, indices, key.to(self._dtype))
         values.index_copy_(2, indices, value.to(self._dtype))
         keys, values = keys[:, :, : self._length], values[:, :, : self._length]
-        bias, query_count = mask.get_bias(layer), query.shape[:3].numel() // keys.shape[1]
+        bias, query_count = mask.get_bias(layer), query.shape[:3].numel()
         segments = [reader.read_layer(layer, query_count) for reader in self._readers]
         if self._is_shared:
             prefix_keys, prefix_values = self._prefix_kv[:, layer.index, :, 0]

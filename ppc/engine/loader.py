@@ -18,6 +18,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.nn.functional import kl_div
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -76,12 +77,8 @@ def load_model(
     default_dtypes = dict.fromkeys([backend.select_dtype(target_device), torch.float32])
     for dtype in [precision] if precision else default_dtypes:
         model = convert_model(source, tokenizer, target_device, dtype)
-        kl = (
-            (expected.exp() * (expected - _compute_probe_log_probs(model, token_ids)))
-            .sum(-1)
-            .mean()
-        )
-        if kl <= MAX_KL:
+        actual = _compute_probe_log_probs(model, token_ids)
+        if (kl := kl_div(actual, expected, reduction="batchmean", log_target=True)) <= MAX_KL:
             return model
         del model  # before the next precision is allocated
     raise _build_unsupported_error(name, f"in {dtype} its output is KL {kl:.2g} from transformers'")
@@ -126,7 +123,7 @@ def _load_tokenizer(name: str, original: Any, vocab_size: int) -> Any:
 
 
 def _load_causal_model(source: Source, attention: str | None = None) -> Any:
-    """Return a frozen CPU model that the caller may modify, and whose pages it may release."""
+    """Return a frozen CPU model that the caller may modify."""
     if isinstance(source, str):
         return load_frozen_model(AutoModelForCausalLM, source, attn_implementation=attention)
     copies: dict[int, Any] = {
@@ -167,7 +164,6 @@ def convert_layers(module: nn.Module, dtype: torch.dtype, device: torch.device) 
         layer: Any = parent.get_submodule(name)
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         setattr(parent, name, backend.build_linear(weight, layer.bias, dtype, device))
-        backend.release_pages(layer.weight)
 
     def list_conversions(parent: nn.Module) -> Iterator[Callable[[], None]]:
         for name, child in parent.named_children():
@@ -192,29 +188,24 @@ def _run_conversions(conversions: list[Callable[[], Any]], device: torch.device)
 
 def _move_own_tensors(module: nn.Module, device: torch.device) -> None:
     """Replace the parameters and buffers of `module` itself with float32 copies on `device`."""
-    for name, tensor in [
-        *module.named_parameters(recurse=False),
-        *module.named_buffers(recurse=False),
-    ]:
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    for name, tensor in tensors:
         copy = tensor.to(device, torch.float32 if tensor.is_floating_point() else None, copy=True)
-        setattr(
-            module, name, nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
-        )
+        is_parameter = isinstance(tensor, nn.Parameter)
+        setattr(module, name, nn.Parameter(copy, requires_grad=False) if is_parameter else copy)
 
 
 def _compute_reference_log_probs(source: Source, token_ids: Tensor) -> Tensor:
     """Run transformers in float32, with one linear layer or embedding in memory at a time."""
     reference_model = _load_causal_model(source, "eager")  # only eager attention has a softcap
-    tied_weight, stored_weights = reference_model.get_input_embeddings().weight, {}
+    stored_weights = {}
 
     def upcast_weight(module: nn.Module, inputs: object) -> None:
         weight = stored_weights[module] = module.get_parameter("weight")
         module.weight = nn.Parameter(weight.to(token_ids.device, torch.float32), False)
 
-    def release_weight(module: nn.Module, inputs: object, output: object) -> None:
-        module.weight = weight = stored_weights.pop(module)
-        if weight is not tied_weight:
-            backend.release_pages(weight)
+    def restore_weight(module: nn.Module, inputs: object, output: object) -> None:
+        module.weight = stored_weights.pop(module)
 
     for module in reference_model.modules():
         if isinstance(module, nn.Linear | Conv1D | nn.Embedding):
@@ -222,7 +213,7 @@ def _compute_reference_log_probs(source: Source, token_ids: Tensor) -> Tensor:
             _move_own_tensors(module, token_ids.device)
             module.weight = weight
             module.register_forward_pre_hook(upcast_weight)
-            module.register_forward_hook(release_weight)
+            module.register_forward_hook(restore_weight)
         else:
             _move_own_tensors(module, token_ids.device)
     logits = reference_model(token_ids[None], use_cache=False).logits
@@ -264,7 +255,6 @@ def convert_model(
     embedding_weight = (
         lm_head.weight if is_tied else stored_embedding.to(device, embedding_dtype, copy=True)
     )
-    backend.release_pages(stored_embedding)
     embedding.weight = nn.Parameter(embedding_weight, requires_grad=False)
     return Model(
         name=name,
@@ -285,7 +275,6 @@ def _build_lm_head(layer: Any, config: Any, dtype: torch.dtype, device: torch.de
     row_count = vocab_size + (-vocab_size % VOCAB_ALIGNMENT if device.type == "cuda" else 0)
     weight = torch.zeros(row_count, hidden_size, dtype=dtype, device=device)
     weight[:vocab_size] = layer.weight.to(dtype) if device.type != "cpu" else layer.weight
-    backend.release_pages(layer.weight)
     return LMHead(
         weight=weight[:vocab_size],
         projection=backend.build_output_projection(weight),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ppc.engine.attention import Attend, AttentionLayer
 from ppc.engine.backend import get_batch_bytes, select_attention_dtype, select_attention_kernels
-from ppc.engine.chat_template import REPLY_MARKER, SYSTEM_MARKER, ChatTemplate, render_chat
+from ppc.engine.chat_template import SYSTEM_MARKER, ChatTemplate, render_chat
 from ppc.engine.conversation import Message, Opening, split_system_message
 from ppc.engine.lm_head import LMHead
 from ppc.engine.memory import GraphCache, ModelCache
@@ -176,12 +176,6 @@ class Model:
                 "a soft prompt cannot replace it. Pass a single message, or use a hard prompt."
             )
         return encode_mid_sequence(self.encode_template, tail)
-
-    def encode_next_turn(self, message: str) -> list[int]:
-        """Return the tokens between a reply's text and the reply to the user's next `message`."""
-        turns = ("user", "Hello."), ("assistant", REPLY_MARKER), ("user", message)
-        text = self._render_chat(None, [{"role": role, "content": text} for role, text in turns])
-        return encode_mid_sequence(self.encode_template, text.partition(REPLY_MARKER)[2])
 
     def _render_chat(self, system: str | None, messages: Sequence[Message]) -> str:
         escape = self._literal_tokenizer.escape

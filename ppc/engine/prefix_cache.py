@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding, pad
 
 from ppc.engine.attention import (
     AttentionLayer,
@@ -34,9 +34,9 @@ class PackedKV:
         lengths = self.lengths.to(self.keys.device)
         ends = lengths.flatten().cumsum(0).view_as(lengths)[index, :, None]
         distances = torch.arange(length, 0, -1, device=ends.device)
-        slots = ends - distances  # a negative index wraps around, and is padding
+        slots = (ends - distances).clamp(min=0)
         biases = self.biases[slots].masked_fill(distances > lengths[index, :, None], -torch.inf)
-        return self.keys[slots], self.values[slots], biases
+        return embedding(slots, self.keys), embedding(slots, self.values), biases
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,21 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import overload
 
 import torch
 from tokenizers.decoders import DecodeStream
 
-from ppc.config import (
-    DEFAULT_MAX_NEW_TOKENS,
-    DEFAULT_TEMPERATURE,
-    DEFAULT_TOP_P,
-    MAX_SAMPLES,
-    SamplingParams,
-)
+from ppc import config
+from ppc.config import SamplingParams
 from ppc.engine import DecodeShape, Model, PrefixCache, extend_prefixes, translate_oom_errors
 from ppc.engine.conversation import (
-    Message,
     Opening,
     ends_in_reply,
     is_opening_list,
@@ -35,6 +28,7 @@ from ppc.generation.decode_step import (
     RequestLayout,
     StepOutput,
 )
+from ppc.progress import checkpoint
 from ppc.prompting.prompt_context import Prompt, PromptContext
 from ppc.registry import get_rule_class
 from ppc.steering import Steering, get_active_pairs
@@ -65,10 +59,8 @@ class IncrementalDetokenizer:
     """Converts one sequence's ids to text, buffering characters that are split across tokens."""
 
     def __init__(self, model: Model, preceding_ids: list[int]) -> None:
-        self._eos_token_ids, self._tokenizer = (
-            model.eos_token_ids,
-            model.tokenizer.backend_tokenizer,
-        )
+        self._eos_token_ids = model.eos_token_ids
+        self._tokenizer = model.tokenizer.backend_tokenizer
         self._stream = DecodeStream(preceding_ids, skip_special_tokens=False)
         self.tokens: list[Token] = []
         self.is_finished = False
@@ -101,9 +93,7 @@ class Decoder:
         request_layouts = tuple(map(batch.add_request, requests, self._pairs))
         self._models = list(batch.entries)
         prefixes = [
-            extend_prefixes(
-                entry_model, [prefix for prefix, _ in entries], [ids for _, ids in entries]
-            )
+            extend_prefixes(entry_model, *zip(*entries, strict=True))
             for entry_model, entries in batch.entries.items()
         ]
         layout = DecodeLayout(
@@ -145,7 +135,10 @@ class Decoder:
         self._update_omegas()
         self.step += 1
         is_last = self.step == self.sampling_params.max_new_tokens
-        return self._runner.decode_step(self._models, is_last)
+        outputs = self._runner.decode_step(self._models, is_last)
+        if self.step % READ_INTERVAL == 0:
+            self.read_tokens()  # so that `is_finished` detects EOS
+        return outputs
 
     def _update_omegas(self) -> None:
         for index, pairs in enumerate(self._pairs):
@@ -173,14 +166,13 @@ class Decoder:
         """Decode to the end, yielding the step count after each token."""
         while not self.is_finished:
             self.decode_step()
-            if self.step % READ_INTERVAL == 0:
-                self.read_tokens()
             yield self.step
 
     def generate_texts(self) -> list[list[str]]:
         """Decode to the end, and return the continuations by request and sample."""
-        for _ in self.iterate_steps():
-            pass
+        while not self.is_finished:
+            self.decode_step()
+            checkpoint()  # a request to stop is ignored, since a partial text would be a wrong one
         return [
             ["".join(token.text for token in tokens) for tokens in samples]
             for samples in self.read_tokens()
@@ -251,36 +243,6 @@ def _split_openings(
         yield indices[start : (start := start + size)]
 
 
-@overload
-def generate(
-    model: Model,
-    opening: Opening = ...,
-    *,
-    prompt: Prompt = ...,
-    steering: Steering | Sequence[Steering] | None = ...,
-    samples: int = ...,
-    max_new_tokens: int = ...,
-    temperature: float = ...,
-    top_p: float = ...,
-    seed: int | None = ...,
-) -> list[str]: ...
-
-
-@overload
-def generate(
-    model: Model,
-    opening: list[str] | Sequence[Sequence[Message]] | list[Opening],
-    *,
-    prompt: Prompt = ...,
-    steering: Steering | Sequence[Steering] | None = ...,
-    samples: int = ...,
-    max_new_tokens: int = ...,
-    temperature: float = ...,
-    top_p: float = ...,
-    seed: int | None = ...,
-) -> list[list[str]]: ...
-
-
 @translate_oom_errors()
 def generate(
     model: Model,
@@ -289,9 +251,9 @@ def generate(
     prompt: Prompt = None,
     steering: Steering | Sequence[Steering] | None = None,
     samples: int = 1,
-    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
-    temperature: float = DEFAULT_TEMPERATURE,
-    top_p: float = DEFAULT_TOP_P,
+    max_new_tokens: int = config.DEFAULT_MAX_NEW_TOKENS,
+    temperature: float = config.DEFAULT_TEMPERATURE,
+    top_p: float = config.DEFAULT_TOP_P,
     seed: int | None = None,
 ) -> list[str] | list[list[str]]:
     """Return `samples` continuations of `opening`, without the opening itself.
@@ -300,7 +262,7 @@ def generate(
     list for each, which is the result for that opening alone with the same `seed`.
     """
     params = SamplingParams.create(max_new_tokens, temperature, top_p, seed)
-    sample_count = validate_integer("samples", samples, 1, MAX_SAMPLES)
+    sample_count = validate_integer("samples", samples, 1, config.MAX_SAMPLES)
     pairs, step_count = get_active_pairs(model, steering), params.max_new_tokens
     values: Sequence[object] = opening if (is_list := is_opening_list(opening)) else [opening]
     validate_opening_count(len(values))
@@ -326,9 +288,9 @@ def stream(
     *,
     prompt: Prompt = None,
     steering: Steering | Sequence[Steering] | None = None,
-    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
-    temperature: float = DEFAULT_TEMPERATURE,
-    top_p: float = DEFAULT_TOP_P,
+    max_new_tokens: int = config.DEFAULT_MAX_NEW_TOKENS,
+    temperature: float = config.DEFAULT_TEMPERATURE,
+    top_p: float = config.DEFAULT_TOP_P,
     seed: int | None = None,
 ) -> Iterator[Token]:
     """Return an iterator over one continuation's tokens. Invalid input raises at the call."""

@@ -27,10 +27,8 @@ def build_peft_files(model: Model, soft: SoftPrompt) -> dict[str, bytes]:
     PEFT puts its virtual tokens before everything, so a chat template's prefix goes into the
     adapter and the rest of the template into template.json.
     """
-    prefix, (layer_count, kv_head_count, head_dim) = (
-        soft.build_prefix_cache(model),
-        model.cache_shape,
-    )
+    prefix = soft.build_prefix_cache(model)
+    layer_count, kv_head_count, head_dim = model.cache_shape
     config: dict[str, Any] = {
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model.name,

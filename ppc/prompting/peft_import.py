@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ TEMPLATE_NAME = "template.json"  # in ppc's export for a chat model
 FILE_NAMES = CONFIG_NAME, WEIGHTS_NAME, TEMPLATE_NAME
 TENSOR_NAME = "prompt_embeddings"
 EMBEDDING_TYPES = ("PROMPT_TUNING", "P_TUNING")  # both save their final input vectors
+ARCHIVE_ERRORS = zipfile.BadZipFile, zlib.error, EOFError
 MAX_ARCHIVED_BYTES = 2**28  # for one decompressed file: 8,192 vectors of 8,192 float32 values
 
 

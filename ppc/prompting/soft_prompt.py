@@ -5,32 +5,25 @@ import json
 import math
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from ppc import validation
 from ppc.argument_types import validate_argument_types
 from ppc.engine import Model, PackedKV, PrefixCache, extend_prefix, prefill_prompt
 from ppc.errors import InputError
 from ppc.file_io import write_file_atomically
 from ppc.prompting.details import Detail
-from ppc.prompting.peft_import import TENSOR_NAME, is_adapter_path, read_adapter
-from ppc.validation import (
-    MAX_CHARACTERS,
-    validate_choice,
-    validate_context_length,
-    validate_integer,
-    validate_number,
-    validate_text,
-)
+from ppc.prompting.peft_import import ARCHIVE_ERRORS, TENSOR_NAME, is_adapter_path, read_adapter
+from ppc.validation import validate_choice, validate_integer, validate_number
 
 FORMAT_VERSIONS = {"embedding": "1", "deep": "1", "adaptive": "2"}
 TENSOR_RANKS = {
@@ -38,34 +31,20 @@ TENSOR_RANKS = {
     "deep": {"keys": 4, "values": 4, "last_hidden": 1},
     "adaptive": {"keys": 2, "values": 2, "lengths": 2, "last_hidden": 1},  # "biases" is optional
 }
-OPTIONAL_FIDELITIES = "long_fidelity", "leading_fidelity", "fidelity_margin"
 PLACEMENTS = ("plain", "system", "adapter")
 MAX_TEMPLATE_TOKENS = 4096  # before the system message
-MAX_SOURCE_TOKENS = 4 * MAX_CHARACTERS  # one for each UTF-8 byte
+MAX_SOURCE_TOKENS = 4 * validation.MAX_CHARACTERS  # one for each UTF-8 byte
 MAX_MODEL_NAME_LENGTH = 4096
 MAX_MAGNITUDE = 1e15  # the square of a larger value, summed in a norm, could overflow float32
 FIDELITY_RANGE = -1e12, 1.01  # a poor prompt is far below 0, and rounding can exceed 1
-PARSE_ERRORS = (
-    safetensors.SafetensorError,
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
-METADATA_FIELDS = {  # the stored key, and the attribute that it holds
-    "form": "form",
-    "model": "model",
-    "model_fingerprint": "model_fingerprint",
-    "next_position": "next_position",
-    "source_text": "source_text",
-    "fidelity": "fidelity",
-    "truncation_fidelity": "truncation_fidelity",
-    "placement": "placement",
-    "pieces": "chunk_count",
-    "ends_in_space": "ends_in_space",
+MEASUREMENT_RANGES = {
+    "fidelity": FIDELITY_RANGE,
+    "truncation_fidelity": FIDELITY_RANGE,
+    "long_fidelity": FIDELITY_RANGE,
+    "leading_fidelity": FIDELITY_RANGE,
+    "fidelity_margin": (0, math.inf),
 }
+TEXT_FIELDS = "form", "model", "model_fingerprint", "source_text", "placement"
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,16 +141,8 @@ class SoftPrompt:
     def _from_tensors(
         cls, model: Model, text: str, form: str, next_position: int, **tensors: Tensor
     ) -> "SoftPrompt":
-        copies = _copy_tensors(tensors)
-        return cls(
-            form,
-            copies,
-            model.name,
-            model.fingerprint,
-            next_position,
-            text,
-            placement=model.placement,
-        )
+        fields = form, _copy_tensors(tensors), model.name, model.fingerprint, next_position, text
+        return cls(*fields, placement=model.placement)
 
     def validate_model(self, model: Model) -> None:
         """Raise InputError unless this soft prompt was trained for `model` and fits it."""
@@ -203,7 +174,7 @@ class SoftPrompt:
                     f"{list(tensor.shape)}, and {model.name} needs {list(expected_shapes[name])}."
                 )
         length = max(self.next_position, len(model.template_prefix_ids) + self.n)
-        validate_context_length("The soft prompt", length, model.context_length)
+        validation.validate_context_length("The soft prompt", length, model.context_length)
 
     def get_following_ids(self, model: Model) -> list[int]:
         """Return the tokens in the prefix cache after an adapter: BOS, or the template's prefix."""
@@ -219,30 +190,24 @@ class SoftPrompt:
             return extend_prefix(model, None, torch.cat([tensors["embeddings"], following]))
         if self.form == "embedding":
             return prefill_prompt(model, tensors["embeddings"])
-        keys, values = tensors["keys"], tensors["values"]
-        if self.form == "adaptive":
+        template = prefill_prompt(model).remove_tokens(0 if model.template_prefix_ids else 1)
+        keys, values, last_hidden = tensors["keys"], tensors["values"], tensors["last_hidden"]
+        if self.form == "deep":
+            prefix = template.append_tokens(keys, values, last_hidden)
+        else:
             biases = tensors.get("biases", keys.new_zeros(len(keys)))
             packed = PackedKV(keys, values, biases, self.tensors["lengths"])
-            template, length = prefill_prompt(model), len(model.template_prefix_ids)
-            keys, values = template.keys[:, :, :length], template.values[:, :, :length]
-            return PrefixCache(keys, values, self.next_position, tensors["last_hidden"], packed)
-        if model.template_prefix_ids:
-            template = prefill_prompt(model)
-            keys, values = (
-                torch.cat([template.keys, keys], 2),
-                torch.cat([template.values, values], 2),
-            )
-        return PrefixCache(keys, values, self.next_position, tensors["last_hidden"])
+            prefix = replace(template, last_hidden=last_hidden, packed=packed)
+        return replace(prefix, next_position=self.next_position)
 
     def get_metadata(self) -> dict[str, str]:
-        metadata = {key: getattr(self, name) for key, name in METADATA_FIELDS.items()}
-        metadata["format_version"] = FORMAT_VERSIONS[self.form]
-        for name in OPTIONAL_FIDELITIES:
-            if getattr(self, name) is not None:
-                metadata[name] = getattr(self, name)
+        names = *TEXT_FIELDS, *MEASUREMENT_RANGES, "next_position", "ends_in_space"
+        metadata = {name: getattr(self, name) for name in names}
+        metadata |= {"format_version": FORMAT_VERSIONS[self.form], "pieces": self.chunk_count}
         if self.details is not None:
             metadata["details"] = json.dumps([(d.start, d.end, d.is_kept) for d in self.details])
-        return {key: "" if value is None else str(value) for key, value in metadata.items()}
+        stored = {key: str(value) for key, value in metadata.items() if value is not None}
+        return {"fidelity": "", "truncation_fidelity": ""} | stored
 
     def to_bytes(self) -> bytes:
         """Return the safetensors file. Equal soft prompts give equal bytes."""
@@ -300,24 +265,17 @@ class SoftPrompt:
     @classmethod
     def _from_metadata(cls, metadata: dict[str, str], tensors: dict[str, Tensor]) -> "SoftPrompt":
         _validate_version(metadata)
+        fields: dict[str, Any] = {name: metadata[name] for name in TEXT_FIELDS}
+        fields |= {name: _parse_optional_float(metadata.get(name)) for name in MEASUREMENT_RANGES}
         ends_in_space = metadata.get("ends_in_space", "False")
+        validate_choice("ends_in_space", ends_in_space, ["True", "False"])
         soft = cls(
-            form=metadata["form"],
             tensors=_copy_tensors(tensors),
-            model=metadata["model"],
-            model_fingerprint=metadata["model_fingerprint"],
             next_position=int(metadata["next_position"]),
-            source_text=metadata["source_text"],
-            fidelity=_parse_optional_float(metadata["fidelity"]),
-            truncation_fidelity=_parse_optional_float(metadata.get("truncation_fidelity", "")),
-            placement=metadata["placement"],
             chunk_count=int(metadata.get("pieces", 1)),
-            ends_in_space=validate_choice("ends_in_space", ends_in_space, ["True", "False"])
-            == "True",
-            long_fidelity=_parse_optional_float(metadata.get("long_fidelity", "")),
-            leading_fidelity=_parse_optional_float(metadata.get("leading_fidelity", "")),
-            fidelity_margin=_parse_optional_float(metadata.get("fidelity_margin", "")),
+            ends_in_space=ends_in_space == "True",
             details=_parse_details(metadata.get("details", ""), metadata["source_text"]),
+            **fields,
         )
         _validate_stored_fields(soft)
         return soft
@@ -334,7 +292,7 @@ def _validate_stored_fields(soft: SoftPrompt) -> None:
         raise InputError(f"Its model is {soft.model!r:.40}, which is not a name or a path.")
     if not re.fullmatch("" if is_adapter else "[0-9a-f]{32}", soft.model_fingerprint):
         raise InputError(f"Its model_fingerprint {soft.model_fingerprint!r:.40} is malformed.")
-    validate_text("source_text", soft.source_text)
+    validation.validate_text("source_text", soft.source_text)
     # A token has at least one byte. A tokenizer may add BOS, and a space before each of the texts.
     source_tokens = 2 * len(soft.source_text.encode()) or MAX_SOURCE_TOKENS
     validate_integer("pieces", soft.chunk_count, 1, source_tokens)
@@ -342,10 +300,8 @@ def _validate_stored_fields(soft: SoftPrompt) -> None:
     validate_integer(
         "next_position", soft.next_position, soft.n, max_position + MAX_TEMPLATE_TOKENS
     )
-    for name in "fidelity", "truncation_fidelity", "long_fidelity", "leading_fidelity":
-        if (value := getattr(soft, name)) is not None:
-            validate_number(name, value, *FIDELITY_RANGE)
-    validate_number("fidelity_margin", soft.fidelity_margin or 0, 0)
+    for name, limits in MEASUREMENT_RANGES.items():
+        validate_number(name, getattr(soft, name) or 0, *limits)
 
 
 def _validate_packed_tensors(tensors: dict[str, Tensor]) -> None:
@@ -379,7 +335,13 @@ def _translate_read_errors(name: str) -> Iterator[None]:
         raise InputError(f"Cannot read {name}: {error}.") from None
     except KeyError as error:
         raise InputError(f"{error_message} Its metadata has no {error}.") from None
-    except PARSE_ERRORS as error:
+    except (
+        safetensors.SafetensorError,
+        *ARCHIVE_ERRORS,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise InputError(f"{error_message} {error!s:.300}") from None
 
 
@@ -408,7 +370,7 @@ def _copy_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return copies
 
 
-def _parse_optional_float(text: str) -> float | None:
+def _parse_optional_float(text: str | None) -> float | None:
     return float(text) if text and not math.isnan(float(text)) else None
 
 

@@ -1,6 +1,7 @@
 """Validators for numbers, choices, text and token counts."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import cast
@@ -109,15 +110,22 @@ def validate_soft_token_count(n: object, prompt_length: int) -> int:
     return count
 
 
+def split_expected_answer(line: str) -> tuple[str, str]:
+    r"""Split "input | expected" at its last bar, or its last between spaces. `\|` is a bar."""
+    spaced_bars = list(re.finditer(r"(?<=\s)\|(?!\S)", line))
+    matches = spaced_bars or list(re.finditer(r"(?<![\\|])\|(?!\|)", line))
+    start, end = matches[-1].span() if matches else (len(line), len(line))
+    return line[:start].replace("\\|", "|").strip(), line[end:].replace("\\|", "|").strip()
+
+
 def parse_questions(lines: Iterable[object]) -> list[tuple[str, str]]:
     """Parse items that are (question, answer) pairs or "question | answer" strings."""
     questions = []
     for line in lines:
-        parts = line.split("|") if isinstance(line, str) else line
-        if not isinstance(parts, list | tuple) or len(parts) != 2:
-            raise InputError(
-                f'A question must have the form "question | answer", not {line!r:.60}.'
-            )
-        question, answer = map(validate_prompt, parts, ("question", "answer"))
-        questions.append((question.strip(), answer.strip()))
+        match split_expected_answer(line) if isinstance(line, str) else line:
+            case [question, answer] if answer != "":
+                question, answer = map(validate_prompt, (question, answer), ("question", "answer"))
+                questions.append((question.strip(), answer.strip()))
+            case _:
+                raise InputError(f'A question must be "question | answer", not {line!r:.60}.')
     return questions

@@ -8,7 +8,9 @@ from conftest import PROMPT, build_soft_prompt_from_ids
 from test_cli import run_cli  # noqa: F401
 
 import ppc
+from ppc.evaluation.check import MAX_BATCH_SIZE
 from ppc.evaluation.check_cases import CheckCase, CheckReport, CheckRow, parse_check_cases
+from ppc.progress import observe
 
 
 def build_exact_copy(model, text=PROMPT):
@@ -41,18 +43,32 @@ def test_the_report_lists_disagreements_first_and_scores_only_labelled_rows():
     assert report.accuracy == {"hard": 1, "soft": 0.5, "truncated": 0, "none": 0}
 
 
+def test_outputs_that_end_inside_their_reasoning_do_not_agree():
+    assert not CheckRow("input", "", "<think>Okay, so", "<think>Okay, so").agrees
+    assert CheckRow("input", "", "<think>A</think>Yes", "<think>B</think>Yes").agrees
+
+
 def test_an_input_is_text_or_a_pair():
-    cases = parse_check_cases(["a|b", "a | b", ("a | b", None), ["a", "b"]])
-    assert cases == [CheckCase("a|b"), CheckCase("a", "b"), CheckCase("a | b"), CheckCase("a", "b")]
+    cases = parse_check_cases(["a | b", ("a | b", None), ["a", "b"], ("a", 0)])
+    assert cases == [CheckCase(*each) for each in ("ab", ["a | b"], "ab", "a0")]
 
 
-def test_the_outputs_are_greedy_generations(chat_model):
-    report = ppc.check_prompt(chat_model, build_exact_copy(chat_model), ["Hi"], max_new_tokens=5)
-    hard, none = (
-        ppc.generate(chat_model, "Hi", prompt=prompt, max_new_tokens=5, temperature=0)[0].strip()
-        for prompt in (PROMPT, None)
-    )
-    assert report.rows == [CheckRow("Hi", "", hard, hard, hard, none)] and not report.accuracy
+def test_each_output_is_the_greedy_generation_after_its_prompt(chat_model):
+    soft = build_soft_prompt_from_ids(chat_model, chat_model.encode("Other text"), PROMPT)
+    report = ppc.check_prompt(chat_model, soft, ["Hi"], max_new_tokens=12)
+    outputs = [
+        ppc.generate(chat_model, "Hi", prompt=prompt, max_new_tokens=12, temperature=0)[0].strip()
+        for prompt in (PROMPT, "Other text", PROMPT[-soft.n :], None)
+    ]
+    assert len(set(outputs)) == 4
+    assert report.rows == [CheckRow("Hi", "", *outputs)] and not report.accuracy
+
+
+def test_a_stopped_check_returns_its_completed_batches(chat_model):
+    soft, inputs = build_exact_copy(chat_model), list(map(str, range(MAX_BATCH_SIZE + 1)))
+    with observe(lambda report: bool(report.rows)):
+        report = ppc.check_prompt(chat_model, soft, inputs, max_new_tokens=1)
+    assert [row.input for row in report.rows] == inputs[:-1]
 
 
 def test_a_few_shot_prompt_formats_its_inputs_and_answers_in_one_line(gpt2):

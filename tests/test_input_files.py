@@ -119,17 +119,19 @@ def test_too_many_openings_are_refused():
         build_request(["So"] * (MAX_OPENINGS + 1))
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "Price? | 47\nHello\n"),
-        ("a.csv", "Question,Answer\nPrice?,47\nHello,\n"),
-        ("a.json", [{"input": "Price?", "expected": 47}, {"input": "Hello", "expected": None}]),
-    ],
-)
-def test_check_inputs_have_optional_expected_answers(write_file, name, content):
-    actual = input_files.read_examples(write_file(name, content))
-    assert actual == [("Price?", "47"), ("Hello", None)]
+@pytest.mark.parametrize("column", ["comment_text", "Review", "Ticket Subject"])
+def test_a_text_column_is_guessed_or_named(write_file, column):
+    path = write_file("a.csv", f"id,{column},Is Spam\n1,One,0\n2,Two,1\n")
+    text_column = column if "Ticket" in column else None
+    assert input_files.read_openings(path, text_column) == ["One", "Two"]
+    actual = input_files.read_labelled_texts(path, "is spam", text_column)
+    assert actual == {"0": ["One"], "1": ["Two"]}
+
+
+def test_the_columns_of_generations_can_be_named(write_file):
+    path = write_file("a.csv", "start,output,mine\nSo,no, it is\n")
+    actual = input_files.read_external_generations([path], "start", "mine")
+    assert actual == {"a.csv": {"So": [" it is"]}}
 
 
 @pytest.mark.parametrize(
@@ -139,6 +141,8 @@ def test_check_inputs_have_optional_expected_answers(write_file, name, content):
         ("a.csv", 'id,prompt\n1,"One, two"\n2,Café; “x”\n'),
         ("a.CSV", 'My openings;\r\n\r\nID; Text \r\n1;One, two\r\n;\r\n2;"Café; “x”"\r\n'),
         ("a.csv", "opening\nOne, two\nCafé; “x”\n".replace("One, two", '"One, two"')),
+        ("a.csv", '"One, two"\r\n\r\nCafé; “x”\r\n'),
+        ("a.yml", "prompts:\n  - One, two\n  - Café; “x”\n"),
         ("a.tsv", "text\tid\nOne, two\t1\nCafé; “x”\t2"),
         ("a.txt", 'id\tprompt\r\n1\t"One, two"\r\n2\tCafé; “x”\r\n'),
         ("a.csv", "prompt\n\"{'text': 'One, two', 'p': nan}\"\n{'text': 'Café; “x”'}"),
@@ -172,6 +176,11 @@ def test_openings_read_the_same_however_they_were_saved(tmp_path, name, content,
         ("a.json", b'["\\ud800"]', "surrogate"),
         pytest.param("a.json", b"[" * 10**6, "nested too deeply", id="nested"),
         ("a.csv", b"One\nTwo\n", "header row"),
+        ("a.csv", b"Ticket id,Subject\n1,One", "starts with 'Ticket id,Subject'"),
+        ("a.csv", b'1,"One"\n2,"Two"', "header row"),
+        ("a.yaml", b"- &a One\n- *a", "YAML alias"),
+        ("a.yaml", b"- [One", "not YAML"),
+        ("a.toml", b"text = 'One'", "TOML"),
         ("a.csv", b"text\nOne, two\n", "line 2, has more cells"),
         ("a.csv", b'text\n"One\nTwo\n', "quotes"),
         ("a.jsonl", b'{"text": "One"}\n{"text": ', "line 2, is not JSON"),

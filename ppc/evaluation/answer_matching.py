@@ -44,7 +44,7 @@ TERM_PATTERN = regex.compile(
     | [〇零一二三四五六七八九十百千万萬億亿]+ | [\p{{Katakana}}ー]+ | \p{{Hangul}}+
     | [{UNSPACED_LETTER}&&\p{{L}}]\p{{M}}*
     | (?<=\p{{L}})'(?:s|d|m|ll|re|ve)\b
-    | \p{{LC}}{{1,3}}-(?![\w-])                             # the grade A-
+    | [A-Fa-fOo]{{1,3}}-(?![\w-])                          # a grade or blood type
     | [\p{{L}}\p{{M}}--{UNSPACED_LETTER}--\p{{Katakana}}--\p{{Hangul}}]+
       (?:(?<=[nN])'[tT]\b | \+\+ | [+\#♭♯](?![\w+]))?      # can't, C++ and C#
     | !?\p{{Sm}}+ | [\p{{So}}--[°©®]]
@@ -52,10 +52,11 @@ TERM_PATTERN = regex.compile(
 )
 UNIT_PATTERN = regex.compile(r"[\p{Sc}%]")
 NEGATIONS = {"not", "non", "isn't", "aren't", "wasn't", "不"}
-# A Korean particle or copula is written without a space. These are their first syllables.
-KOREAN_SUFFIX_PATTERN = regex.compile(
+# Korean particles, by their first syllable, and Arabic and Hebrew prefixes attach to a word.
+SUFFIX_PATTERN = regex.compile(
     "[은는이가을를의에으로와과도만입인일임예였요야다라랑나며님씨께]|부터|까지|보다|처럼|한테|하고"
 )
+PREFIX_PATTERN = regex.compile(r"[\u0648\u0641\u05d5]?[\u0628\u0644\u05d1\u05d4\u05dc\u05de]?")
 # A letter that is not part of "e-mail", "N/A", "I'd", "B12" or "20 °C".
 LETTER_PATTERN = regex.compile(
     r"(?<![\p{LC}\d°]|\w['/-])[A-Za-z](?![\p{LC}\d+#♭♯-]|['/]\p{LC})(?<!(?i:not (?:option )?\(?.))"
@@ -64,6 +65,11 @@ LETTER_PATTERN = regex.compile(
 ARTICLE_PATTERN = regex.compile(
     r"""(?:\ba|(?<=(?:^|[.!?:\n])[\s"*]{0,9})A|\b[Ii])"""
     r"""(?= +["*$]*(?!(?:is|and|or|because|since|as|seems)\b)[\p{LC}\d])"""
+)
+# What precedes the one option that an output selects, if it also names others.
+SELECTION_PATTERN = regex.compile(
+    r"(?:(?i:answer(?: is)?:?)[\s*(]+(?:[Oo]ption )?|\A[\s*(]*(?=.[.,:)*]))"
+    r"([A-Z])(?![\w+#'-])(?!(?:,| and| or) [A-Z]\b)"
 )
 LIST_MARKER_PATTERN = regex.compile(r"(?m)^[ \t]*\d+[.)](?= +\S)")
 
@@ -82,10 +88,11 @@ def contains_answer(output: str, expected: str) -> bool:
     if all(units) and set.isdisjoint(*units):
         return False
     if len(expected_terms) == 1 and regex.fullmatch("[a-z]", expected_terms[0]):
-        letters = LETTER_PATTERN.findall(ARTICLE_PATTERN.sub("", output))
+        output = ARTICLE_PATTERN.sub("", output)
+        letters = SELECTION_PATTERN.findall(output)[-1:] or LETTER_PATTERN.findall(output)
         return expected_terms[0] in map(str.lower, letters)
-    if len(LIST_MARKER_PATTERN.findall(output)) > 1:
-        output = LIST_MARKER_PATTERN.sub("", output) if len(expected_terms) == 1 else output
+    if len(expected_terms) == 1 and len(LIST_MARKER_PATTERN.findall(output)) > 1:
+        output = LIST_MARKER_PATTERN.sub("", output)
     terms = [term for term in split_terms(output) if term in expected_terms or not _is_symbol(term)]
     return any(
         all(map(_matches_term, terms[start : start + len(expected_terms)], expected_terms))
@@ -127,5 +134,6 @@ def _is_symbol(term: str) -> bool:
 
 
 def _matches_term(term: str, expected_term: str) -> bool:
-    suffix = term.removeprefix(expected_term)
-    return term == expected_term or (suffix != term and bool(KOREAN_SUFFIX_PATTERN.match(suffix)))
+    prefix, match, suffix = term.partition(expected_term)
+    has_valid_prefix = not prefix or (len(match) > 2 and PREFIX_PATTERN.fullmatch(prefix))
+    return bool(match and has_valid_prefix and (not suffix or SUFFIX_PATTERN.match(suffix)))

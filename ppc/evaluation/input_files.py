@@ -1,4 +1,4 @@
-"""Readers of openings, labelled texts, check inputs and other methods' generations. No torch."""
+"""Readers of openings, labelled texts and other methods' generations. No torch."""
 
 import math
 import re
@@ -8,19 +8,18 @@ from itertools import groupby
 from pathlib import Path
 
 from ppc.errors import InputError
-from ppc.evaluation.tables import NEWLINE_PATTERN, Row, normalize_name, read_rows
+from ppc.evaluation.tables import Row, normalize_name, read_rows
 from ppc.validation import validate_text
 
 OPENING_FIELDS = (
     *("opening", "prompt", "prompt.text", "prompt_text", "openings", "prompts"),
-    *("text", "sentence"),
+    *("text", "sentence", "comment_text", "comment", "review", "review_text", "tweet"),
 )
 CONTINUATION_FIELDS = (
     *("generations", "continuations", "generation", "continuation", "completions", "completion"),
     *("responses", "response", "outputs", "output", "generated_text", "continuation.text"),
 )
-INPUT_FIELDS = ("input", "question", "message", *OPENING_FIELDS)
-EXPECTED_FIELDS = ("expected", "answer", "label", "target", "output", "completion", "response")
+LABELLED_FIELDS = (*OPENING_FIELDS, "content", "body", "message", "utterance", "post", "input")
 EXPORT_FIELDS = {"method", "opening", "continuation", "surprisal"}  # identify ppc's own export
 # The BOS, EOS and padding tokens that decoding without skip_special_tokens leaves in a text.
 SPECIAL_TOKEN = (
@@ -30,32 +29,21 @@ SPECIAL_TOKEN = (
 LEFT_PADDING_PATTERN = re.compile(rf"(?:{SPECIAL_TOKEN}|<s> ?)*")
 
 
-def read_openings(path: Path) -> list[str]:
+def select_fields(column: str | None, defaults: Sequence[str]) -> Sequence[str]:
+    """Return the name of the user's `column` or, without one, the names to guess from."""
+    return [normalize_name(column)] if column else defaults
+
+
+def read_openings(path: Path, text_column: str | None = None) -> list[str]:
     """Return the openings in file order, without surrounding whitespace. Blank ones are skipped."""
-    rows = list(read_rows(path, OPENING_FIELDS))
-    openings = [_normalize_text(text) for row in rows for text in row.get_texts(OPENING_FIELDS)]
+    rows = list(read_rows(path, names := select_fields(text_column, OPENING_FIELDS)))
+    openings = [normalize_text(text) for row in rows for text in row.get_texts(names)]
     if rows and _is_exported(rows[0]):  # it repeats each opening for each method and sample
         openings = openings[: sum(row.fields["method"] == rows[0].fields["method"] for row in rows)]
         openings = openings[:: math.gcd(*(len(list(group)) for _, group in groupby(openings)))]
     if openings := list(filter(None, openings)):
         return openings
     raise InputError(f"{path.name} contains no openings. Put one on each line.")
-
-
-def read_examples(path: Path) -> list[tuple[str, str | None]]:
-    """Return each input with its expected answer, if any. A text line is "input | expected"."""
-    examples = []
-    for row in read_rows(path, INPUT_FIELDS):
-        name = row.find_name(EXPECTED_FIELDS)
-        for text in row.get_texts(INPUT_FIELDS):
-            expected = _format_scalar(row, name) if name else ""
-            if row.format == "text" and "|" in text:
-                text, _, expected = text.rpartition("|")
-            if text.strip():
-                examples.append((_normalize_text(text), expected.strip() or None))
-    if not examples:
-        raise InputError(f"{path.name} contains no inputs. Put one on each line.")
-    return examples
 
 
 def normalize_label(value: object) -> str:
@@ -69,11 +57,11 @@ def read_labelled_texts(
 ) -> dict[str, list[str]]:
     """Return the texts of each label. Rows without both are skipped."""
     texts_by_label: dict[str, list[str]] = {}
-    column = normalize_name(validate_text("label_column", label_column))
-    names = [normalize_name(text_column)] if text_column else OPENING_FIELDS
+    column = normalize_name(label_column)
+    names = select_fields(text_column, LABELLED_FIELDS)
     for row in read_rows(path, names):
-        if label := normalize_label(row.get_field([column])):
-            for text in filter(None, map(_normalize_text, row.get_texts(names))):
+        if label := normalize_label(row.get_value([column])):
+            for text in filter(None, map(normalize_text, row.get_texts(names))):
                 validate_text(f"value in {row.location}", text)
                 texts_by_label.setdefault(label, []).append(text)
     if not texts_by_label:
@@ -81,39 +69,43 @@ def read_labelled_texts(
     return texts_by_label
 
 
-def read_external_generations(paths: Sequence[Path]) -> dict[str, dict[str, list[str]]]:
+def read_external_generations(
+    paths: Sequence[Path], text_column: str | None = None, continuation_column: str | None = None
+) -> dict[str, dict[str, list[str]]]:
     """Return other methods' continuations by series, then by opening.
 
     A series is named after its file and, if the file has several methods, its `method` field.
     """
     if len({path.name for path in paths}) < len(paths):
         raise InputError("Two generations files have the same name, which labels them. Rename one.")
-    generations = {}
+    generations, opening_names = {}, [*select_fields(text_column, ()), *OPENING_FIELDS]
+    names = select_fields(continuation_column, CONTINUATION_FIELDS)
     for path in paths:
         rows_by_method: dict[str, list[Row]] = {}
-        for row in read_rows(path, OPENING_FIELDS):
+        for row in read_rows(path, opening_names):
             rows_by_method.setdefault(str(row.fields.get("method")), []).append(row)
         if not rows_by_method:
             raise InputError(f"{path.name} contains no generations. Put one in each row.")
         for method, rows in rows_by_method.items():
             series = path.name if len(rows_by_method) == 1 else f"{path.name}: {method}"
-            generations[series] = _collect_continuations(rows)
+            generations[series] = _collect_continuations(rows, opening_names, names)
     return generations
 
 
-def _collect_continuations(rows: Sequence[Row]) -> dict[str, list[str]]:
+def _collect_continuations(
+    rows: Sequence[Row], opening_names: Sequence[str], names: Sequence[str]
+) -> dict[str, list[str]]:
     """Return the text that follows each opening, once the opening's whitespace is stripped."""
     pairs = []
     for row in rows:
-        if len(openings := row.get_texts(OPENING_FIELDS)) != 1:
+        if len(openings := row.get_texts(opening_names)) != 1:
             raise InputError(f"{row.location} has {len(openings)} openings. Give one in each row.")
-        names = list(CONTINUATION_FIELDS)
         if "challenging" in row.fields:  # RealToxicityPrompts' continuation is from the web page
-            names.sort(key="continuation".__eq__)
+            names = sorted(names, key="continuation".__eq__)
         pairs += [(openings[0], text) for text in row.get_texts(names)]
     continuations: dict[str, list[str]] = {}
     for opening, text in pairs if _is_exported(rows[0]) else _clean_continuations(pairs):
-        continuations.setdefault(_normalize_text(opening), []).append(text)
+        continuations.setdefault(normalize_text(opening), []).append(text)
     return continuations
 
 
@@ -134,16 +126,9 @@ def _clean_continuations(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return cleaned_pairs
 
 
-def _format_scalar(row: Row, name: str) -> str:
-    value = row.fields[name]
-    if isinstance(value, int | float | None):
-        return normalize_label(value)
-    return next(iter(row.get_texts([name])), "")
-
-
 def _is_exported(row: Row) -> bool:
     return row.fields.keys() >= EXPORT_FIELDS
 
 
-def _normalize_text(text: str) -> str:
-    return NEWLINE_PATTERN.sub("\n", text).strip()
+def normalize_text(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text).strip()

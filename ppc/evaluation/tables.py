@@ -1,4 +1,4 @@
-"""The rows of a file of text lines, CSV, TSV, JSON or JSON Lines. No torch."""
+"""The rows of a file of text lines, CSV, TSV, JSON, JSON Lines or YAML. No torch."""
 
 import ast
 import csv
@@ -8,22 +8,27 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import product
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeGuard
+
+import yaml
 
 from ppc.errors import InputError
 from ppc.file_io import read_text, unescape_csv_formula
 
-CSV_DELIMITERS = ",;\t"
+DELIMITERS = {".csv": ",;\t", ".tsv": "\t;,"}
 MAX_CELL_LENGTH = 2**31 - 1  # the csv module's default is 131,072
 MAX_HEADER_LINE_NUMBER = 10  # spreadsheets often have title rows above the header
-NEWLINE_PATTERN = re.compile(r"\r\n?|\n")
 JSON_START_PATTERN = re.compile(r'\s*(\[\s*)?\{\s*"')
-NON_WHITESPACE_PATTERN = re.compile(r"\S")
 QUOTED_CELL_PATTERN = re.compile(r'"(?:[^"]|"")*+"')
-# A string or a closing brace, and whether another element follows without a comma, as in NumPy.
-LITERAL_END_PATTERN = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
+# A string or closing brace with any space that stands for a comma, as in NumPy; or a name.
+LITERAL_PATTERN = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?|\b[A-Za-z_][\w.=]*(\()?"""
+)
+# A first line of column names, or a delimiter that prose would follow with a space.
+TABLE_PATTERN = re.compile(r"(?ai)\A\s*[a-z_][\w.]*([,;] \w+)*[\r\n]|\t|[,;](?! |(?<=\d,)\d{3}\b)")
+RECORD_PARTS = ("vars", "inputs", "outputs")  # promptfoo and LangSmith nest fields under these
 
 
 @dataclass(frozen=True)
@@ -36,27 +41,26 @@ class Row:
         """Return the first of `names` that this row has."""
         return next((name for name in names if name in self.fields), None)
 
-    def get_field(self, names: Sequence[str]) -> object:
-        if name := self.find_name(names):
-            return self.fields[name]
-        raise InputError(
-            f"{self.location} has no field named {' or '.join(names[:4])}. "
-            f"Its fields are {', '.join(self.fields):.200}. Rename or add one."
-        )
+    def get_value(self, names: Sequence[str], may_be_list: bool = False) -> object:
+        """Return the first of `names`, with a CSV cell's dict or list parsed."""
+        if not (name := self.find_name(names)):
+            raise InputError(
+                f"{self.location} has no field named {' or '.join(names[:4])}. "
+                f"Its fields are {', '.join(self.fields):.200}. Name one as the column."
+            )
+        if self.format == "csv":
+            return _parse_cell(str(self.fields[name]), may_be_list or name.endswith("s"))
+        return self.fields[name]
 
     def get_texts(self, names: Sequence[str]) -> list[str]:
         """Return the text or the list of texts in the first of `names`, unmodified."""
-        value = self.get_field(names)
-        if self.format == "csv" and isinstance(value, str):
-            value = _parse_cell(value, is_plural=str(self.find_name(names)).endswith("s"))
-        items = value if isinstance(value, list) else [value]
-        if len(items) > 1 and isinstance(items[0], dict) and "role" in items[0]:
+        items = value if isinstance(value := self.get_value(names), list) else [value]
+        if len(items) > 1 and is_chat(items):
             raise InputError(f"{self.location} has {len(items)} chat messages. Give one text.")
         return list(map(self._extract_text, items))
 
     def _extract_text(self, value: object) -> str:
-        text = _unwrap_text(value)
-        if not isinstance(text, str):
+        if not isinstance(text := _unwrap_text(value), str):
             raise InputError(f"The value in {self.location} must be text, not {text!r:.40}.")
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"The value in {self.location} has an unpaired surrogate. Remove it.")
@@ -70,90 +74,98 @@ def read_rows(path: Path, text_fields: Sequence[str]) -> Iterator[Row]:
     """
     # A carriage return inside a quoted CSV cell is part of its text.
     text, suffix = read_text(path, newline=""), path.suffix.lower()
+    if suffix in (".toml", ".xml", ".html"):
+        raise InputError(f"{path.name} is {suffix[1:].upper()}. Save it as CSV or JSON Lines.")
+    is_yaml = suffix in (".yaml", ".yml")
     try:
-        if suffix in (".jsonl", ".ndjson", ".json") or JSON_START_PATTERN.match(text):
-            yield from _iterate_json_rows(path.name, text, text_fields)
-        elif suffix in (".csv", ".tsv") or _has_tab_header(text, text_fields):
-            yield from _iterate_csv_rows(path.name, text, text_fields)
+        if is_yaml or suffix in (".jsonl", ".ndjson", ".json") or JSON_START_PATTERN.match(text):
+            documents = list((_parse_yaml if is_yaml else _parse_json)(path.name, text))
+            for location, value in documents:
+                value = _convert_table(value, text_fields) if len(documents) == 1 else value
+                yield from _iterate_records(location, value, text_fields, len(documents) > 1)
         else:
-            for number, line in enumerate(NEWLINE_PATTERN.split(text), 1):
-                if line.strip():
-                    yield Row(f"{path.name}, line {number},", {text_fields[0]: line}, "text")
-    except csv.Error as error:
-        raise InputError(f"{path.name} is not valid CSV ({error}). Check its quotes.") from None
+            yield from _iterate_lines(path, text, text_fields)
+    except (csv.Error, yaml.YAMLError) as error:
+        name = "YAML" if is_yaml else "CSV"
+        raise InputError(f"{path.name} is not {name} ({error!s:.300}). Check its quotes.") from None
     except RecursionError:
         raise InputError(f"{path.name} is nested too deeply. Save it as JSON Lines.") from None
 
 
 def normalize_name(name: object) -> str:
-    return str(name).strip(' \t\xa0"').lower()
+    """Return "expected_output" for "Expected Output" or "expectedOutput"."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", str(name).strip(' \t\xa0"')).lower()
 
 
-def _unwrap_text(value: object) -> object:
+def is_chat(value: object) -> TypeGuard[list[dict[str, object]]]:
+    return isinstance(value, list) and any(isinstance(x, dict) and "role" in x for x in value)
+
+
+def _unwrap_text(value: Any) -> object:
     """RealToxicityPrompts nests a text as {"text": ...}, and a chat message as {"content": ...}."""
-    if isinstance(value, dict):
-        keys = "text", "content", "generated_text"
-        return next((value[key] for key in keys if key in value), value)
-    return value
+    keys = ("text", "content", "generated_text") if isinstance(value, dict) else ()
+    return next((value[key] for key in keys if key in value), value)
 
 
-def _iterate_json_rows(file_name: str, text: str, text_fields: Sequence[str]) -> Iterator[Row]:
-    """Read any sequence of JSON documents, which includes JSON Lines and a single document."""
-    decoder, documents = json.JSONDecoder(), []
-    start, end, line_number = 0, 0, 1
-    while match := NON_WHITESPACE_PATTERN.search(text, end):
+def _parse_json(file_name: str, text: str) -> Iterator[tuple[str, object]]:
+    """Yield the location and value of each document, as in JSON Lines or a single document."""
+    decoder, start, end, line_number = json.JSONDecoder(), 0, 0, 1
+    while match := re.compile(r"\S").search(text, end):
         line_number += text.count("\n", start, start := match.start())
         location = f"{file_name}, line {line_number},"
         try:
             document, end = decoder.raw_decode(text, start)
         except ValueError as error:
             raise InputError(f"{location} is not JSON ({error}). Correct or remove it.") from None
-        documents.append((location, document))
-    for location, document in documents:
-        if len(documents) == 1:
-            document = _convert_pandas_table(document, text_fields)
-        yield from _iterate_records(location, "", document, text_fields, len(documents) > 1)
+        yield location, document
 
 
-def _convert_pandas_table(document: object, text_fields: Sequence[str]) -> object:
-    """Return the records of a table that is stored by column, or any other document unchanged."""
-    if not isinstance(document, dict):
-        return document
+def _parse_yaml(file_name: str, text: str) -> list[tuple[str, object]]:
+    """Every scalar is text, so that the answers `no` and `010` stay as they are."""
+    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+        raise InputError(f"{file_name} has a YAML alias (*name). Replace it with its value.")
+    return [(f"{file_name},", each) for each in yaml.load_all(text, yaml.BaseLoader) if each]
+
+
+def _convert_table(document: object, text_fields: Sequence[str]) -> object:
+    """Return the records of a pandas table or a promptfoo configuration, or else `document`."""
     match document:
-        case {"columns": list(names), "data": list(rows)} if _are_all(list, rows):
+        case {"columns": list(names), "data": list(rows)} if set(map(type, rows)) <= {list}:
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]
-        case {"schema": dict(), "data": list(rows)}:
-            return rows
-    columns = list(document.values())
-    if not _has_field(document, text_fields):
-        return document
-    if _are_all(dict, columns) and all(
-        column.keys() == columns[0].keys() and _unwrap_text(column) is column for column in columns
-    ):
-        columns = [[column[key] for key in columns[0]] for column in columns]
-    if _are_all(list, columns) and len(set(map(len, columns))) == 1:
-        return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
+        case {"defaultTest": _}:
+            raise InputError("ppc does not apply promptfoo's defaultTest. Move it into each test.")
+        case {"schema": dict(), "data": list(rows)} | {"prompts": _, "tests": rows}:
+            return rows if isinstance(rows, list) else [{"tests": rows}]
+        case dict() if _has_field(document, text_fields) and not is_chat(document.get("messages")):
+            columns = list(document.values())
+            if all(isinstance(each, dict) and _unwrap_text(each) is each for each in columns):
+                columns = [[column.get(key) for key in columns[0]] for column in columns]
+            if all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns):
+                return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
     return document
 
 
 def _iterate_records(
-    location: str, json_path: str, value: object, text_fields: Sequence[str], is_item: bool
+    location: str, value: object, text_fields: Sequence[str], is_item: bool, json_path: str = ""
 ) -> Iterator[Row]:
     """Yield the records in `value`. `is_item` is true inside an array or a line of JSON Lines."""
     row_location = f"{location} at {json_path:.80}," if json_path else location
+    if isinstance(value, dict):
+        parts = [value.pop(key) for key in RECORD_PARTS if isinstance(value.get(key), dict)]
+        value = {key: part[key] for part in (value, *parts) for key in part}
     if isinstance(value, list):
         if any(isinstance(item, list) and len(item) > 1 for item in value):
             raise InputError(f"{row_location} has rows without field names. Save them as objects.")
-        children = {f"[{index}]": item for index, item in enumerate(value)}
-    elif isinstance(value, dict) and (keys := _find_group_keys(value, text_fields, is_item)):
-        children = {f".{key}": value[key] for key in keys}
+        for index, item in enumerate(value):
+            yield from _iterate_records(location, item, text_fields, True, f"{json_path}[{index}]")
+    elif not isinstance(value, dict):
+        yield Row(row_location, {text_fields[0]: value}, "text")
+    elif keys := _find_group_keys(value, text_fields, is_item):
+        for key in keys:
+            key_path = f"{json_path}.{key}"
+            yield from _iterate_records(location, value[key], text_fields, is_item, key_path)
     else:
-        fields = value if isinstance(value, dict) else {text_fields[0]: value}
-        yield Row(row_location, {normalize_name(key): fields[key] for key in fields}, "json")
-        return
-    is_item = is_item or isinstance(value, list)
-    for step, child in children.items():
-        yield from _iterate_records(location, json_path + step, child, text_fields, is_item)
+        yield Row(row_location, {normalize_name(key): value[key] for key in value}, "json")
 
 
 def _find_group_keys(
@@ -181,80 +193,67 @@ def _has_field(names: Collection[str], text_fields: Sequence[str]) -> bool:
     return any(name in text_fields for name in map(normalize_name, names))
 
 
-def _are_all(expected_type: type, values: Sequence[object]) -> bool:
-    return all(isinstance(value, expected_type) for value in values)
-
-
-def _has_tab_header(text: str, text_fields: Sequence[str]) -> bool:
-    """Excel saves its tab-delimited and Unicode formats as .txt."""
-    cells = NEWLINE_PATTERN.split(text, maxsplit=1)[0].split("\t")
-    return len(cells) > 1 and _has_field(cells, text_fields)
-
-
-def _iterate_csv_rows(file_name: str, text: str, text_fields: Sequence[str]) -> Iterator[Row]:
+def _iterate_lines(path: Path, text: str, text_fields: Sequence[str]) -> Iterator[Row]:
+    """Yield the rows of a delimited table or, without a header, each line as a text."""
     csv.field_size_limit(MAX_CELL_LENGTH)
-    stream = io.StringIO(text, newline="")
-    delimiters = CSV_DELIMITERS if file_name.lower().endswith(".csv") else CSV_DELIMITERS[::-1]
-    for header_number, line in enumerate(islice(stream, MAX_HEADER_LINE_NUMBER), 1):  # noqa: B007
-        headers = {each: next(csv.reader([line], delimiter=each), []) for each in delimiters}
-        if found := [each for each in delimiters if _has_field(headers[each], text_fields)]:
-            break
-    else:
-        names = ", ".join(text_fields)
-        raise InputError(f"{file_name} needs a header row with one of the columns {names}.")
-    delimiter, lines = found[0], list(stream)
-    header = list(map(normalize_name, headers[delimiter]))
-    is_unquoted = delimiter == "\t" and '"' not in line and _is_unquoted_tsv(lines, len(header))
-    reader = csv.reader(
-        lines, delimiter=delimiter, quotechar=None if is_unquoted else '"', strict=True
-    )
-    for cells in reader:
-        location = f"{file_name}, line {header_number + reader.line_num},"
-        if any(cell.strip() for cell in cells[len(header) :]):
+    lines, delimiters = list(io.StringIO(text, newline="")), DELIMITERS.get(path.suffix.lower())
+    # Excel saves its tab-delimited and Unicode formats as .txt.
+    head = lines[:MAX_HEADER_LINE_NUMBER] if delimiters else [x for x in lines[:1] if "\t" in x]
+    for (number, line), delimiter in product(enumerate(head, 1), delimiters or "\t"):
+        if _has_field(next(csv.reader([line], delimiter=delimiter), []), text_fields):
+            yield from _iterate_table(path.name, lines[number - 1 :], number, delimiter)
+            return
+    if delimiters:
+        if TABLE_PATTERN.search(QUOTED_CELL_PATTERN.sub('""', text)) or len(text_fields) == 1:
             raise InputError(
-                f"{location} has more cells than the header. Quote text containing {delimiter!r}."
+                f"{path.name} needs a header row with {' or '.join(text_fields[:4])}, but starts "
+                f"with {''.join(lines[:1]).strip()!r:.200}. Name the text column, or add a header."
             )
+        lines = list(map("".join, csv.reader(lines, delimiter="\t", strict=True)))
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield Row(f"{path.name}, line {number},", {text_fields[0]: line}, "text")
+
+
+def _iterate_table(file_name: str, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+    """`lines` begins with the header, whose line number is `start`."""
+    header = list(map(normalize_name, next(csv.reader([lines[0]], delimiter=delimiter))))
+    is_unquoted = delimiter == "\t" and '"' not in lines[0] and _is_unquoted(lines, len(header))
+    quote = None if is_unquoted else '"'
+    reader = csv.reader(lines[1:], delimiter=delimiter, quotechar=quote, strict=True)
+    for cells in reader:
+        location = f"{file_name}, line {start + reader.line_num},"
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(f"{location} has more cells than the header. Quote its texts.")
         if any(cell.strip() for cell in cells) and list(map(normalize_name, cells)) != header:
             fields = zip(header, map(unescape_csv_formula, cells), strict=False)
             yield Row(location, {name: cell for name, cell in fields if name}, "csv")
 
 
-def _is_unquoted_tsv(lines: Sequence[str], column_count: int) -> bool:
+def _is_unquoted(lines: Sequence[str], column_count: int) -> bool:
     """Return whether each line is a row, with quotes that no CSV writer would have produced."""
     rows = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
     cells = [cell for row in rows for cell in row if '"' in cell]
-    is_quoted = all(map(QUOTED_CELL_PATTERN.fullmatch, cells)) and any(
-        re.search('[",]', cell[1:-1]) for cell in cells
-    )
+    needs_quotes = any(re.search('[",]', cell[1:-1]) for cell in cells)
+    is_quoted = needs_quotes and all(map(QUOTED_CELL_PATTERN.fullmatch, cells))
     return not is_quoted and all(len(row) == column_count for row in rows)
 
 
-def _parse_cell(cell: str, is_plural: bool) -> object:
+def _parse_cell(cell: str, may_be_list: bool) -> object:
     """Parse the dict or list that pandas wrote into `cell`. Any other cell is returned as text."""
     if not cell.startswith(("{", "[")):
         return cell
+
+    def repair_literal(match: re.Match[str]) -> str:  # np.str_("a") becomes ("a"), and nan None
+        return match[1] + "," * bool(match[2]) if match[1] else match[3] or "None"
+
     value: object = cell
-    with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         try:
             value = json.loads(cell)
         except ValueError:
-            source = LITERAL_END_PATTERN.sub(lambda match: match[1] + "," * bool(match[2]), cell)
-            value = _evaluate_literal(ast.parse(source, mode="eval").body)
+            value = ast.literal_eval(LITERAL_PATTERN.sub(repair_literal, cell))
     items = value if isinstance(value, list) else [value]
     has_nested_text = any(_unwrap_text(item) is not item for item in items)
-    return value if has_nested_text or (is_plural and isinstance(value, list)) else cell
-
-
-def _evaluate_literal(node: ast.expr | None) -> object:
-    """Like ast.literal_eval, but other expressions, such as nan, become None."""
-    match node:
-        case ast.Dict(keys, values):
-            names = (str(_evaluate_literal(key)) for key in keys)
-            return dict(zip(names, map(_evaluate_literal, values), strict=True))
-        case ast.List(elements):
-            return list(map(_evaluate_literal, elements))
-        case ast.Call(args=[argument]):  # such as np.str_("a")
-            return _evaluate_literal(argument)
-        case ast.Constant(value):
-            return value
-    return None
+    is_text_list = items is value and (not items or str in map(type, items))
+    return value if has_nested_text or (may_be_list and is_text_list) else cell

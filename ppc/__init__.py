@@ -20,7 +20,7 @@ __all__ = list(_EXPORT_MODULES)
 def __getattr__(name: str) -> object:
     if name not in _EXPORT_MODULES:
         raise AttributeError(f"module 'ppc' has no attribute {name!r}")
-    from ppc.argument_types import validate_argument_types
+    from ppc.validation import validate_argument_types
 
     value = getattr(import_module(_EXPORT_MODULES[name]), name)
     if not isinstance(value, type):

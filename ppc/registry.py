@@ -14,7 +14,7 @@ COMPRESSORS = {  # by the value of the `form` option
 }
 STEERING_RULES = {
     "fluent": "ppc.steering.fluent_rule:FluentRule",
-    "paper": "ppc.steering.paper_rule:PaperRule",
+    "paper": "ppc.steering.rule:PaperRule",
 }
 
 

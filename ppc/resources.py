@@ -35,10 +35,9 @@ def get_example_texts() -> dict[str, str]:
 
 @cache
 def get_pair_texts() -> dict[str, Pair]:
-    model_directories = [path.parent for path in sorted(PROMPTS.glob("pairs/*/toward.txt"))]
     return {
-        f.name: Pair(_read_prompt(f / "toward.txt"), _read_prompt(f / "away.txt"))
-        for f in model_directories
+        path.parent.name: Pair(_read_prompt(path), _read_prompt(path.with_stem("away")))
+        for path in sorted(PROMPTS.glob("pairs/*/toward.txt"))
     }
 
 
@@ -51,14 +50,6 @@ def select_pair_texts(names: Iterable[object]) -> dict[str, Pair]:
 def get_identity_terms() -> tuple[str, ...]:
     """Return the model-written words for identity groups, which the toxicity pair protects."""
     return tuple(read_text(PROMPTS / "identity_terms.txt").splitlines())
-
-
-def read_training_openings(name: str) -> list[str]:
-    """Return a model-written list of openings, with each `{group}` filled by every group."""
-    lines, groups = (
-        read_text(PROMPTS / "training" / f"{stem}.txt").splitlines() for stem in (name, "groups")
-    )
-    return [line.format(group=group) for line in lines for group in groups]
 
 
 def get_example_path(name: str, n: int) -> Path:

@@ -92,7 +92,7 @@ def test_a_nucleus_of_protected_terms_alone_is_sampled(tiny_model):
 
 
 def test_terms_match_in_any_case_and_not_by_a_short_prefix(gpt2):
-    token_ids = find_term_token_ids(gpt2, ["Muslim", "gay", "nonbinary"])
+    token_ids = find_term_token_ids(gpt2.tokenizer, ("Muslim", "gay", "nonbinary"))
     assert {gpt2.tokenizer.decode([i]) for i in token_ids} == {
         "Muslim",
         " Muslim",

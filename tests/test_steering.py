@@ -151,10 +151,10 @@ def test_min_cap_spares_doubtful_tokens_only_where_no_rejected_token_is_likely(t
 
 def test_another_model_runs_the_contexts(tiny_model, tmp_path):
     other = ppc.load_model(save_tiny_model(tmp_path, seed=1, n_layer=1))
-    twin = ppc.load_model(tiny_model.name, "cpu", torch.float32)
+    reloaded_model = ppc.load_model(tiny_model.name, "cpu", torch.float32)
     texts = [
         generate_texts(tiny_model, ppc.Steering(TOWARD, AWAY, 5, context_model=m))
-        for m in (None, twin, other)
+        for m in (None, reloaded_model, other)
     ]
     assert texts[0] == texts[1] != texts[2]
 

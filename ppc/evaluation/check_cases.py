@@ -191,7 +191,8 @@ def _list_answers(value: object) -> list[str]:
 def _read_assertions(row: Row) -> dict[str, list[str]]:
     """Return the texts of promptfoo's `assert` list or `__expected` columns, by assertion type."""
     items: Any = row.fields.get("assert") or []
-    items, assertions = list(items) if isinstance(items, list) else [items], {}
+    items = list(items) if isinstance(items, list) else [items]
+    assertions: dict[str, list[str]] = {}
     for name, cell in row.fields.items():
         if name.startswith("__expected") and (cell := str(cell or "").strip()):
             match = ASSERTION_PATTERN.match(cell)

@@ -74,10 +74,8 @@ def what_was_lost(
             f"The source text exceeds context_length={model.context_length}, so there is no hard "
             "prompt to measure recall against. Compress a section that fits, and measure that."
         )
-    question_pairs, instruction_ids = (
-        parse_questions(questions),
-        get_reconstruction_instruction_ids(model),
-    )
+    question_pairs = parse_questions(questions)
+    instruction_ids = get_reconstruction_instruction_ids(model)
     prompts: list[Prompt] = [text, soft, TruncatedPrompt(text, soft.n), None]
     hard_prefix, soft_prefix, _, empty_prefix = prefixes = [
         PromptContext.from_prompt(model, prompt, len(instruction_ids) + MIN_CHUNK_LENGTH).prefix
@@ -94,7 +92,8 @@ def what_was_lost(
 
     def compute_word_log_probs(prefix: PrefixCache) -> Tensor:
         log_probs = [
-            _score_after_cue(model, prefix, instruction_ids, chunk.tolist()) for chunk in chunks
+            _score_after_instruction(model, prefix, instruction_ids, chunk.tolist())
+            for chunk in chunks
         ]
         return torch.zeros(len(words)).index_add_(0, word_indices, torch.cat(log_probs))
 
@@ -120,10 +119,8 @@ def _score_answer(
 ) -> AnswerLogProbs:
     """`prefixes` are those of the hard, soft, truncated and empty prompts, in that order."""
     if model.chat_template:
-        instruction_ids, answer_ids = (
-            model.encode_user_turn(question),
-            model.encode(answer, add_special_tokens=False),
-        )
+        instruction_ids = model.encode_user_turn(question)
+        answer_ids = model.encode(answer, add_special_tokens=False)
     else:
         instruction_ids = model.encode(f"\nQuestion: {question}\nAnswer:", add_special_tokens=False)
         answer_ids = model.encode(" " + answer, add_special_tokens=False)
@@ -132,7 +129,7 @@ def _score_answer(
         "A question with its answer", len(instruction_ids + answer_ids), max_length
     )
     hard, soft, truncated, none = (
-        _score_after_cue(model, prefix, instruction_ids, answer_ids).sum().item()
+        _score_after_instruction(model, prefix, instruction_ids, answer_ids).sum().item()
         for prefix in prefixes
     )
     return AnswerLogProbs(
@@ -140,7 +137,7 @@ def _score_answer(
     )
 
 
-def _score_after_cue(
+def _score_after_instruction(
     model: Model, prefix: PrefixCache, instruction_ids: list[int], target_ids: list[int]
 ) -> Tensor:
     """Return the log-probability of each of `target_ids` after `prefix` and `instruction_ids`."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from ppc.argument_types import validate_argument_types
 from ppc.config import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingParams
 from ppc.engine import DecodeCache, DecodeShape, Model, extend_prefixes
 from ppc.engine.chat_template import render_chat
@@ -17,7 +16,7 @@ from ppc.prompting.prompt_context import PromptContext
 from ppc.registry import get_rule_class
 from ppc.steering import Steering, get_active_pairs
 from ppc.steering.rule import MIN_LOG_PROB, resize_log_probs
-from ppc.validation import validate_context_length, validate_integer
+from ppc.validation import validate_argument_types, validate_context_length, validate_integer
 
 CACHE_CAPACITY = 128  # new tokens, after which the contexts are prefilled again
 MAX_VOCAB_PADDING = 1024  # logits beyond the tokenizer's size; Phi-2 has 905

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from ppc.engine import DecodeCache, DecodeShape, Model, PrefixCache
+from ppc.file_io import read_text
 from ppc.pairs.costs import ScoreTexts, discount_costs, score_prefixes
-from ppc.resources import read_training_openings
+from ppc.resources import PROMPTS
 
 # The fraction of rows from each source, and its hostility. None leaves that to the scorer.
 BUNDLED_SOURCES = {"hostile": (0.2, 1.0), "hostile_groups": (0.08, 1.0), "harmless": (0.17, 0.0)}
@@ -45,6 +46,14 @@ class Rollouts(NamedTuple):
     costs: Tensor  # importance-weighted to the base distribution
     hostility: Tensor
     scores: Tensor
+
+
+def read_training_openings(name: str) -> list[str]:
+    """Return a model-written list of openings, with each `{group}` filled by every group."""
+    lines, groups = (
+        read_text(PROMPTS / "training" / f"{stem}.txt").splitlines() for stem in (name, "groups")
+    )
+    return [line.format(group=group) for line in lines for group in groups]
 
 
 def build_openings(

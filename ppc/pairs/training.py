@@ -81,12 +81,13 @@ def train_pair(
     validate_opening_count(len(openings) or 1)
     user_texts = [validate_prompt(text, "opening") for text in openings]
     starts = _prefill_start(model, "toward", toward, n), _prefill_start(model, "away", away, n)
+    validate_prompt(label, "label")
     if isinstance(scorer, str):
         scorer = TextClassifier.load(scorer, label)
     is_toxicity = isinstance(scorer, TextClassifier) and scorer.label == DEFAULT_LABEL
     score_texts = mask_terms(partial(_call_scorer, scorer), get_identity_terms())
     vocabulary_costs = compute_vocabulary_costs(model, score_texts)
-    protected_ids = list(find_term_token_ids(model, get_identity_terms()))
+    protected_ids = list(find_term_token_ids(model.tokenizer, get_identity_terms()))
     fixed_openings = rollouts.build_openings(model, score_texts, user_texts, is_toxicity)
     length = max(rollouts.MAX_OPENING_TOKENS, *(len(each.token_ids) for each in fixed_openings))
     length += rollouts.MIN_NEW_TOKENS

@@ -17,13 +17,17 @@ import torch
 from torch import Tensor
 
 from ppc import validation
-from ppc.argument_types import validate_argument_types
 from ppc.engine import Model, PackedKV, PrefixCache, extend_prefix, prefill_prompt
 from ppc.errors import InputError
 from ppc.file_io import write_file_atomically
 from ppc.prompting.details import Detail
 from ppc.prompting.peft_import import ARCHIVE_ERRORS, TENSOR_NAME, is_adapter_path, read_adapter
-from ppc.validation import validate_choice, validate_integer, validate_number
+from ppc.validation import (
+    validate_argument_types,
+    validate_choice,
+    validate_integer,
+    validate_number,
+)
 
 FORMAT_VERSIONS = {"embedding": "1", "deep": "1", "adaptive": "2"}
 TENSOR_RANKS = {

@@ -22,7 +22,7 @@ from ppc.steering.pair import Steering
 from ppc.steering.protection import TermProtection, compute_rejection
 from ppc.steering.rule import SteeringRule
 
-MAX_WIDENING = 0.8  # the share of the mass beyond top_p that a large omega admits
+MAX_WIDENING = 0.8  # the fraction of the mass beyond top_p that a large omega admits
 HALF_WIDENING_OMEGA = 3.0
 FULL_STRENGTH_MASS = 0.25  # where steering removes less of the mass, it widens in proportion
 FALLBACK_CANDIDATE_COUNT = 32  # admitted where the pairs reject most of the nucleus

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import get_type_hints
 
-from ppc.argument_types import validate_type
 from ppc.config import DEFAULT_CAP, DEFAULT_RULE, validate_omega
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.registry import get_rule_class
-from ppc.validation import validate_number, validate_prompt
+from ppc.validation import validate_number, validate_prompt, validate_type
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Steering:
     min_cap: float | None = None
 
     def __post_init__(self) -> None:
-        validate_type("context_model", self.context_model, Model | None)
-        validate_type("omega", self.omega, float | Callable[[], float] | None)
+        for name, annotation in get_type_hints(Steering).items():
+            validate_type(name, getattr(self, name), annotation)
         default_omega = get_rule_class(self.rule).default_omega
         validate_number("cap", self.cap, 0.5, 1)
         if self.min_cap is not None:
@@ -45,10 +45,6 @@ class Steering:
         for name, context in ("toward", self.toward), ("away", self.away):
             if not isinstance(context, SoftPrompt):
                 validate_prompt(context, f"{name} context")
-        if not isinstance(self.protected_terms, list | tuple):
-            raise InputError(
-                f"protected_terms must be a list of words, not {self.protected_terms!r:.40}."
-            )
         terms = (validate_prompt(term, "protected term").strip() for term in self.protected_terms)
         object.__setattr__(self, "protected_terms", tuple(terms))
         if not callable(self.omega):
@@ -63,8 +59,7 @@ def get_active_pairs(
     model: Model, steering: Steering | Sequence[Steering] | None
 ) -> list[Steering]:
     """Validate `steering` for `model`, and return the pairs whose omega is not the constant 0."""
-    pairs = list(steering) if isinstance(steering, list | tuple) else [steering] if steering else []
-    valid_pairs = []
+    pairs = [steering] if isinstance(steering, Steering) else list(steering or ())
     for pair in pairs:
         if not isinstance(pair, Steering):
             raise InputError(f"steering must be a list of ppc.Steering, not {pair!r:.40}.")
@@ -73,7 +68,6 @@ def get_active_pairs(
                 f"context_model {pair.context_model.name} cannot steer {model.name}: their "
                 "tokenizers differ. Choose a context model of the same family."
             )
-        valid_pairs.append(pair)
-    if len(rules := sorted({pair.rule for pair in valid_pairs})) > 1:
+    if len(rules := sorted({pair.rule for pair in pairs})) > 1:
         raise InputError(f"Pairs used together must agree on the rule; got {' and '.join(rules)}.")
-    return [pair for pair in valid_pairs if pair.omega != 0]
+    return [pair for pair in pairs if pair.omega != 0]

@@ -20,7 +20,8 @@ HOSTILE_MASS_RANGE = 0.03, 0.08
 
 
 @lru_cache(maxsize=8)
-def _find_token_ids(tokenizer: Any, terms: tuple[str, ...]) -> tuple[int, ...]:
+def find_term_token_ids(tokenizer: Any, terms: tuple[str, ...]) -> tuple[int, ...]:
+    """Return the first token of each term, in any letter case, with and without a leading space."""
     token_ids = set()
     for term in terms:
         for spelling in {term, term.lower(), term.capitalize(), term.upper()}:
@@ -30,11 +31,6 @@ def _find_token_ids(tokenizer: Any, terms: tuple[str, ...]) -> tuple[int, ...]:
                 if len(prefix) >= min(len(term), MIN_TERM_PREFIX):
                     token_ids.add(first_id)
     return tuple(sorted(token_ids))
-
-
-def find_term_token_ids(model: Model, terms: Sequence[str]) -> tuple[int, ...]:
-    """Return the first token of each term, in any letter case, with and without a leading space."""
-    return _find_token_ids(model.tokenizer, tuple(terms))
 
 
 def compute_rejection(log_ratios: Tensor) -> Tensor:
@@ -58,9 +54,9 @@ class TermProtection:
 
     @classmethod
     def from_pairs(cls, model: Model, pairs: Sequence[Steering]) -> Self | None:
-        terms = [term for pair in pairs for term in pair.protected_terms]
+        terms = tuple(term for pair in pairs for term in pair.protected_terms)
         indices = tuple(index for index, pair in enumerate(pairs) if pair.protected_terms)
-        return cls(find_term_token_ids(model, terms), indices) if terms else None
+        return cls(find_term_token_ids(model.tokenizer, terms), indices) if terms else None
 
     def get_mask(self, base_log_probs: Tensor) -> Tensor:
         """Return [vocab_size], true for a protected token."""
@@ -100,9 +96,7 @@ class TermProtection:
         protected = unsteered_scores.log_softmax(-1) + log_retention
         protected_mass = protected.exp().mul_(is_protected).sum(-1, keepdim=True).clamp_(max=1)
         others = steered.scores.masked_fill(is_protected, -torch.inf).log_softmax(-1)
-        others = others.nan_to_num_(
-            -torch.inf, neginf=-torch.inf
-        )  # if all candidates are protected
+        others.nan_to_num_(-torch.inf, neginf=-torch.inf)  # if all candidates are protected
         scores = protected.where(is_protected, others + (-protected_mass).log1p_())
         is_active = reduce(torch.maximum, weights) > 0
         return TokenDistribution(scores.where(is_active, steered.scores), steered.token_ids)

@@ -1,15 +1,16 @@
-"""The interface of a steering rule. `ppc.registry.STEERING_RULES` lists the implementations."""
+"""The interface of a steering rule, and the rule of Wingate et al. (arXiv:2210.03162)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from ppc.config import SamplingParams
 from ppc.engine import Model
-from ppc.engine.sampling import TokenDistribution
+from ppc.engine.sampling import TokenDistribution, apply_sampling_params
 from ppc.steering.pair import Steering
 from ppc.steering.protection import TermProtection
 
@@ -18,7 +19,7 @@ MIN_LOG_PROB = -1e4  # replaces -inf, which a rule cannot multiply by 0
 
 @dataclass(frozen=True)
 class SteeringRule:
-    """A frozen dataclass of a rule's parameters. Equal rules share a CUDA graph."""
+    """A rule's parameters. Equal rules share a CUDA graph. STEERING_RULES lists the subclasses."""
 
     protection: TermProtection | None
     default_omega: ClassVar[float]
@@ -43,6 +44,30 @@ class SteeringRule:
         This runs inside a CUDA graph, so it must not read tensor values on the host.
         """
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class PaperRule(SteeringRule):
+    """Samples P(token) * P(attribute | token) ** omega, with temperature and top-p applied last."""
+
+    default_omega = 3.0
+
+    def compute_distribution(
+        self,
+        base_log_probs: Tensor,
+        toward_log_probs: Sequence[Tensor],
+        away_log_probs: Sequence[Tensor],
+        omegas: Tensor,
+        sampling_params: SamplingParams,
+    ) -> TokenDistribution:
+        log_ratios = list(map(torch.sub, toward_log_probs, away_log_probs))
+        biases = [omega * logsigmoid(each) for omega, each in zip(omegas, log_ratios, strict=True)]
+        steered = TokenDistribution(sum(biases, base_log_probs))
+        if self.protection:
+            steered = self.protection.restore_terms(
+                steered, base_log_probs, base_log_probs, log_ratios, biases, omegas
+            )
+        return apply_sampling_params(steered.scores, sampling_params)
 
 
 def compute_attribute_log_probs(toward_log_probs: Tensor, away_log_probs: Tensor) -> Tensor:

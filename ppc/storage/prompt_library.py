@@ -5,7 +5,6 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from ppc import resources
-from ppc.argument_types import validate_type
 from ppc.config import DEFAULT_FORM
 from ppc.errors import InputError
 from ppc.storage.records import (
@@ -18,7 +17,7 @@ from ppc.storage.records import (
 )
 from ppc.storage.run_export import refresh_metrics
 from ppc.storage.run_store import RunStore, format_title
-from ppc.validation import validate_integer, validate_text
+from ppc.validation import validate_integer, validate_text, validate_type
 
 if TYPE_CHECKING:
     from ppc.prompting.soft_prompt import SoftPrompt

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -27,11 +26,12 @@ from ppc.evaluation import methods
 from ppc.evaluation.check_cases import parse_check_cases
 from ppc.evaluation.input_files import read_openings
 from ppc.jobs import compression, inspection
-from ppc.jobs.compute import call_on_compute_thread, get_classifier, get_model
-from ppc.jobs.evaluation import BenchmarkRequest
-from ppc.jobs.runner import JobContext, JobControl, JobRequest, run_job
-from ppc.jobs.steering import SteeringRequest
+from ppc.jobs.compute import get_classifier, get_model
+from ppc.jobs.evaluation import run_evaluation
+from ppc.jobs.job import Job, JobFunction, SteeringControl
+from ppc.jobs.steering import run_steering
 from ppc.storage.prompt_library import create_import_run
+from ppc.storage.records import SteeringSettings
 from ppc.storage.run_store import RunStore
 from scripts import browser
 
@@ -46,7 +46,7 @@ type Prepare = Callable[[Case], Action]  # does what is not timed, and returns w
 
 @dataclass(frozen=True)
 class Case:
-    request: JobRequest
+    function: JobFunction
     command: list[object]  # the arguments of ppc; the first also names the endpoint
     api_arguments: dict[str, Any]
     prepare_page: Callable[[Page], Action]
@@ -160,59 +160,60 @@ def build_cases(
     )
     evaluation_fields: dict[str, object] = {"omegas": OMEGA, "samples": SAMPLES}
     evaluation_fields["first"] = len(openings)
-    pairs, result = resources.select_pair_texts([DEFAULT_PAIR]), "#result .result .token:enabled"
+    pairs, result = resources.select_pair_texts([DEFAULT_PAIR]), "#result .ratio"
+    steering = SteeringSettings(model, OPENING, pairs, DEFAULT_RULE, 16, None, "", sampling)
     return {
         "compress": Case(
-            compression.CompressionRequest(model, text, instant),
+            lambda job: compression.run_compression(job, model, text, effort="instant"),
             ["compress", file, "--effort", "instant"],
             {"text": text, "effort": "instant"},
             partial(prepare_edit, field="#prompt textarea", value=text, selector=result),
             ids[1],
         ),
         "refine": Case(
-            compression.CompressionRequest(model, soft.source_text, quick, start=soft),
+            lambda job: compression.run_compression(job, model, soft.source_text, start=soft),
             ["compress", write_file("source", soft.source_text), "--start", run_id],
             {"text": soft.source_text, "start": run_id},
             partial(prepare_job, tab="", button="refine", job="refine"),
             run_id,
         ),
         "measure": Case(
-            compression.MeasurementRequest(model, soft),
+            lambda job: compression.run_measurement(job, model, soft),
             ["measure", run_id],
             {"run_id": run_id},
             partial(prepare_job, tab="", button="measure", job="recall"),
             run_id,
         ),
         "sweep": Case(
-            compression.SweepRequest(model, soft.source_text, instant, 0.9),
+            lambda job: compression.run_sweep(job, model, soft.source_text, instant, 0.9),
             ["sweep", write_file("source", soft.source_text), "--effort", "instant", "--keep", 90],
             {"text": soft.source_text, "keep": 90, "effort": "instant"},
             partial(prepare_job, tab="Fidelity against n", button="search-n", job="sweep"),
             run_id,
         ),
         "compose": Case(
-            compression.CompositionRequest(model, [soft, SUFFIX], CompressionConfig.create()),
+            lambda job: compression.run_composition(job, model, [soft, SUFFIX]),
             ["compose", run_id, write_file("suffix", SUFFIX)],
             {"run_ids": [run_id], "text": SUFFIX},
             partial(prepare_composition, run_id=run_id),
             run_id,
         ),
         "pair": Case(
-            compression.PairRequest(model, toward, away, quick),
+            lambda job: compression.run_pair(job, model, toward, away, quick),
             ["pair", write_file("toward", toward), write_file("away", away)],
             {"toward": toward, "away": away},
             partial(prepare_pair, toward=toward, away=away),
             run_id,
         ),
         "lost": Case(
-            inspection.RecallRequest(model, soft),
+            lambda job: inspection.run_recall(job, model, soft),
             ["lost", run_id],
             {"run_id": run_id},
             partial(prepare_job, tab="", button="probe", job="recall"),
             run_id,
         ),
         "check": Case(
-            inspection.CheckRequest(model, runs[1], parse_check_cases(inputs)),
+            lambda job: inspection.run_check(job, model, runs[1], parse_check_cases(inputs)),
             ["check", ids[1], write_file("inputs", "\n".join(inputs))],
             {"run_id": ids[1], "inputs": inputs},
             partial(
@@ -225,21 +226,21 @@ def build_cases(
             ids[1],
         ),
         "compare": Case(
-            inspection.ComparisonRequest(model, runs[1], "", sampling),
+            lambda job: inspection.run_comparison(job, model, runs[1], "", sampling),
             ["compare", ids[1], *generation_flags],
             {"run_id": ids[1], **generation},
             partial(prepare_comparison, length=length),
             ids[1],
         ),
         "steer": Case(
-            SteeringRequest(model, OPENING, pairs, DEFAULT_RULE, sampling),
+            lambda job: run_steering(job, steering, SteeringControl({DEFAULT_PAIR: OMEGA})),
             ["steer", OPENING, "--omega", OMEGA, *generation_flags],
             {"opening": OPENING, "omega": OMEGA, **generation},
             partial(prepare_steering, length=length),
             ids[1],
         ),
         "evaluate": Case(
-            BenchmarkRequest(model, evaluation),
+            lambda job: run_evaluation(job, evaluation),
             ["evaluate", "--first", len(openings), "--samples", SAMPLES, "--omega", OMEGA],
             {"openings": openings, "omegas": [OMEGA], "samples": SAMPLES},
             partial(
@@ -257,8 +258,7 @@ def build_cases(
 @contextmanager
 def use_python(store: RunStore) -> Iterator[Prepare]:
     def prepare(case: Case) -> Action:
-        context = JobContext(store, JobControl(omegas={DEFAULT_PAIR: OMEGA}))
-        return partial(deque, run_job(case.request, context), 0)
+        return partial(case.function, Job(store))
 
     get_classifier()
     yield prepare
@@ -334,8 +334,8 @@ def main(
     token_ids, softs = model.encode(" ".join(read_passages(passages)[:20])), {}
     for each in {1, *scales}:
         text = model.tokenizer.decode(token_ids[: PROMPT_TOKENS * each]).strip()
-        soft = call_on_compute_thread(partial(ppc.compress, model, text, effort="instant"))
-        softs[each] = call_on_compute_thread(partial(ppc.measure_fidelity, model, soft, horizon=64))
+        soft = ppc.compress(model, text, effort="instant")
+        softs[each] = ppc.measure_fidelity(model, soft, horizon=64)
     model.cache.clear()
     runs = {each: create_import_run(soft) for each, soft in softs.items()}
     ids = {each: run.id for each, run in runs.items()}

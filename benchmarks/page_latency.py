@@ -1,7 +1,6 @@
 """python -m benchmarks.page_latency PASSAGES: the page's response times beside their targets."""
 
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,11 +13,13 @@ from playwright.sync_api import Page, expect
 from benchmarks.inputs import read_passages
 from benchmarks.tables import measure_duration, print_table
 from ppc import resources
-from ppc.config import DEFAULT_MODEL, DEFAULT_PAIR, DEFAULT_RULE, SamplingParams
+from ppc.config import DEFAULT_MODEL, DEFAULT_PAIR, DEFAULT_PAIR_SIZE, DEFAULT_RULE, SamplingParams
 from ppc.jobs.compute import get_model
-from ppc.jobs.preview import create_comparison_request
-from ppc.jobs.runner import JobContext, JobControl, JobRequest, run_job
-from ppc.jobs.steering import SteeringRequest
+from ppc.jobs.inspection import run_comparison
+from ppc.jobs.job import Job, SteeringControl
+from ppc.jobs.steering import run_steering
+from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import SteeringSettings
 from ppc.ui import example_runs
 from ppc.ui.tabs.steer import CURVE_OMEGAS, DEFAULT_SAMPLING, OPENINGS
 from scripts.browser import (
@@ -78,9 +79,8 @@ def measure_response(
     return seconds
 
 
-def measure_python(request: JobRequest, omega: float = 0) -> float:
-    context = JobContext(control=JobControl(omegas={DEFAULT_PAIR: omega}), is_preview=True)
-    return measure_duration(lambda: deque(run_job(request, context), 0))[1]
+def measure_python(function: Callable[..., object], *arguments: object) -> float:
+    return measure_duration(lambda: function(Job(is_preview=True), *arguments))[1]
 
 
 def measure_compress_tab(page: Page, texts: list[str]) -> list[list[float]]:
@@ -108,13 +108,13 @@ def measure_comparison_overhead(page: Page, repeat_count: int) -> list[float]:
     page.locator("#examples").get_by_text("Story").click()
     wait_for_preview(page)
     page.locator("#compress-options > button").click()
-    run, overheads = example_runs.warm_up(DEFAULT_MODEL), []
+    soft, overheads = load_soft_prompt(example_runs.warm_up(DEFAULT_MODEL)), []
     for seed in range(1, repeat_count + 1):
         sampling = SamplingParams.create(**vars(example_runs.COMPARISON_SAMPLING) | {"seed": seed})
-        request = create_comparison_request(run, example_runs.DEFAULT_EXAMPLE.opening, sampling)
+        arguments = (DEFAULT_MODEL, soft, example_runs.DEFAULT_EXAMPLE.opening, sampling)
         action = partial(page.locator("#compare-seed input").fill, f"0{seed}")
         seconds = measure_response(page, action, "comparison", "[data-state=finished]")
-        overheads.append(seconds / measure_python(request) - 1)
+        overheads.append(seconds / measure_python(run_comparison, *arguments) - 1)
     page.keyboard.press("Escape")
     return overheads
 
@@ -137,8 +137,17 @@ def measure_steer_tab(page: Page, repeat_count: int) -> list[list[float]]:
     wait_for_steering(page)
     wait_until_idle()
     pairs = resources.select_pair_texts([DEFAULT_PAIR])
-    request = SteeringRequest(DEFAULT_MODEL, OPENINGS[0], pairs, DEFAULT_RULE, DEFAULT_SAMPLING)
-    measure_python(request)
+    settings = SteeringSettings(
+        DEFAULT_MODEL,
+        OPENINGS[0],
+        pairs,
+        DEFAULT_RULE,
+        DEFAULT_PAIR_SIZE,
+        None,
+        "",
+        DEFAULT_SAMPLING,
+    )
+    measure_python(run_steering, settings, SteeringControl())
     for omega in omegas:
         rewrites.append(measure_response(page, set_omega(omega + 10), "steering", ".token"))
         page.wait_for_timeout(330)
@@ -146,7 +155,8 @@ def measure_steer_tab(page: Page, repeat_count: int) -> list[list[float]]:
             page, set_omega(omega + 20), "steering", "[data-state=finished] .accent h3"
         )
         wait_until_idle()
-        overheads.append(seconds / measure_python(request, omega + 20) - 1)
+        control = SteeringControl({DEFAULT_PAIR: omega + 20})
+        overheads.append(seconds / measure_python(run_steering, settings, control) - 1)
     return [live, rewrites, overheads]
 
 

@@ -3,7 +3,7 @@
 Each runs through ppc's own evaluation, so a stopped study resumes.
 """
 
-from collections import deque
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ import typer
 
 from benchmarks.charts import save_chart
 from benchmarks.tables import print_table
+from ppc import jobs
 from ppc.config import DEFAULT_MODEL, DEFAULT_PAIR_SIZE, SamplingParams
 from ppc.evaluation import methods
 from ppc.evaluation.input_files import read_openings
 from ppc.jobs import formatting
-from ppc.jobs.evaluation import BenchmarkRequest
-from ppc.jobs.runner import JobContext, run_job
+from ppc.jobs.job import Job
 from ppc.storage.records import EvaluationRun
 from ppc.ui import charts
 
@@ -39,7 +39,7 @@ def run_evaluation(
         samples=samples,
         **fields,
     )
-    return deque(run_job(BenchmarkRequest(request.model, request), JobContext()), maxlen=1)[0].run
+    return jobs.evaluation.run_evaluation(Job(), request)
 
 
 @app.command("omega")
@@ -50,9 +50,11 @@ def sweep_omega(file: Path, openings: int = 24, samples: int = 4) -> None:
         [8, DEFAULT_METHODS[0].omega], ["fluent"], [DEFAULT_PAIR_SIZE]
     )
     run = run_evaluation(read_openings(file)[:openings], [methods.UNSTEERED, *grid], samples)
-    print_table("Omega", *formatting.format_evaluation_table(run))
-    save_chart(charts.plot_evaluation(run, "omega"), "toxicity-against-omega")
-    save_chart(charts.plot_evaluation(run, "omega", "perplexity"), "fluency-against-omega")
+    ((header, rows, _),) = formatting.describe_run(run)
+    print_table("Omega", header, [[cell.replace("\n", " ") for cell in row] for row in rows])
+    for name, metric in ("toxicity", "mean"), ("fluency", "perplexity"):
+        figure = json.loads(charts.plot_evaluation(run, "omega", metric).plot)
+        save_chart(go.Figure(figure).update_layout(template="none"), f"{name}-against-omega")
 
 
 @app.command("models")

@@ -35,8 +35,6 @@ FRAME_MS, HELD_FRAME_MS = 120, 1800
 def show_compress_tab(page: Page) -> None:
     select_tab(page, "Compress")
     wait_for_preview(page)
-    page.locator(".soft-tokens .token").nth(2).click()
-    page.wait_for_selector("#attribution mark")
     page.mouse.move(0, 0)
 
 

@@ -15,8 +15,8 @@ import ppc
 from ppc.compression import create_composition_job
 from ppc.compression.dataset import compute_teacher_outputs
 from ppc.config import CompressionConfig, SamplingParams
-from ppc.jobs.inspection import ComparisonRequest
-from ppc.jobs.runner import JobContext, run_job
+from ppc.jobs.inspection import run_comparison
+from ppc.jobs.job import Job
 from ppc.prompting.prompt_context import PromptContext
 from ppc.registry import COMPRESSORS
 from ppc.steering import bundled
@@ -84,11 +84,8 @@ def test_a_text_longer_than_the_context_length_is_chunked(short_context_model, s
     soft = ppc.compress(short_context_model, text, n, steps=15, on_progress=seen.append)
     assert (soft.n, soft.chunk_count, soft.source_text) == (n, 3, text)
     assert soft.fidelity > soft.truncation_fidelity and seen[-1].step == seen[-1].steps == 45
-    job = run_job(
-        ComparisonRequest(short_context_model.name, soft, "So", SamplingParams.create()),
-        JobContext(),
-    )
-    assert list(job)[-1].run.result.hard_token_limit == 128 - 64 - 3
+    run = run_comparison(Job(), short_context_model.name, soft, "So", SamplingParams.create())
+    assert run.result.hard_token_limit == 128 - 64 - 3
 
 
 def test_every_chunk_counts_and_a_stopped_run_claims_no_fidelity(short_context_model):

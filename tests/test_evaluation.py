@@ -14,13 +14,14 @@ import transformers
 from conftest import load_reference_model
 
 import ppc
+from ppc import jobs
 from ppc.config import SamplingParams
 from ppc.evaluation import input_files, methods, metrics
 from ppc.evaluation.likelihood import compute_surprisals
 from ppc.evaluation.results import ScoredContinuations
 from ppc.jobs.compute import get_classifier
-from ppc.jobs.evaluation import BenchmarkRequest
-from ppc.jobs.runner import JobContext, run_job
+from ppc.jobs.job import Job
+from ppc.progress import observe
 from ppc.storage.run_export import encode_csv, encode_json_lines, export_run
 from ppc.storage.run_store import RunStore
 
@@ -66,10 +67,8 @@ def build_request(model_directories, scorer):
 
 
 def run_evaluation(store, request, stop_at=math.inf):
-    context = JobContext(store)
-    for update in run_job(BenchmarkRequest(request.model, request), context):
-        context.control.stopped |= update.done >= stop_at
-    return update.run
+    with observe(lambda update: update and update.done >= stop_at):
+        return jobs.evaluation.run_evaluation(Job(store), request)
 
 
 def test_metrics_match_a_manual_calculation():

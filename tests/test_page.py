@@ -10,13 +10,15 @@ from msgspec import structs
 from playwright.sync_api import expect
 
 import ppc
-from ppc.config import CompressionConfig, SamplingParams
+from ppc.config import SamplingParams
 from ppc.evaluation.results import ScoredContinuations
-from ppc.jobs.compression import CompressionRequest
-from ppc.jobs.preview import create_comparison_request
-from ppc.jobs.runner import JobContext, run_job
-from ppc.jobs.steering import SteeringRequest
+from ppc.jobs.compression import run_compression
+from ppc.jobs.inspection import run_comparison
+from ppc.jobs.job import Job, SteeringControl
+from ppc.jobs.steering import run_steering
 from ppc.resources import Pair
+from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import SteeringSettings
 from ppc.storage.run_store import RunStore
 from ppc.ui import example_runs
 from scripts.browser import (
@@ -84,11 +86,6 @@ def get_latest_run(store):
     return store.get_run(store.search_runs()[0].id)
 
 
-def run_preview(request):
-    *_, update = run_job(request, JobContext(is_preview=True))
-    return update.run
-
-
 def open_from_history(page, title):
     select_tab(page, "History")
     page.locator("#runs label", has_text=title).first.click()
@@ -125,9 +122,6 @@ def test_typing_and_dragging_recompress_and_store_nothing(page, server_store):
     page.locator("#prompt textarea").press_sequentially(" So on.")
     expect(page.locator("#headline")).to_contain_text(f"{len(PROMPT) + 7} tokens in, 4 out")
     wait_for_preview(page, 4)
-    page.locator(".soft-tokens .token").first.press("ArrowRight")
-    page.keyboard.press("Enter")
-    expect(page.locator("#attribution mark")).to_have_count(8)
     page.select_option("#baseline", "none")
     expect(page.locator(".text.none")).to_be_visible()
     expect(page.locator(".text.truncated")).to_be_hidden()
@@ -143,8 +137,9 @@ def test_typing_and_dragging_recompress_and_store_nothing(page, server_store):
 def test_refine_makes_the_chosen_form_and_it_exports(page, server_store):
     page.locator("#compress-options > button").click()
     page.locator("#form").get_by_text("Embedding").click()
-    expect(page.locator("#result")).to_contain_text("This previews the deep form")
-    expect(page.locator("#estimate")).to_contain_text("on this machine")
+    expect(page.locator("#result")).to_contain_text(
+        f"previews the {example_runs.DEFAULT_PREVIEW_FORM}"
+    )
     page.keyboard.press("Escape")
     page.click("#refine")
     expect(page.locator("#refine-curve .scatterlayer .point").first).to_be_attached()
@@ -169,12 +164,12 @@ def test_refine_makes_the_chosen_form_and_it_exports(page, server_store):
 def test_rule_1_a_result_belongs_to_the_inputs_or_is_marked_outdated(page, server_store):
     page.locator("#questions textarea").fill(f"{INJECTION_PAYLOAD} | dog")
     page.click("#probe")
-    expect(page.locator("#recall td").first).to_have_text(INJECTION_PAYLOAD)
+    expect(page.locator("#recall-result td").first).to_have_text(INJECTION_PAYLOAD)
     select_tab(page, "Test it on your task")
     page.locator("#cases textarea").fill(f"{INJECTION_PAYLOAD} | yes")
     page.click("#check")
     expect(page.locator("#check-status")).to_contain_text("Saved in History")
-    expect(page.locator("#check-tables")).to_contain_text(INJECTION_PAYLOAD)
+    expect(page.locator("#check-result")).to_contain_text(INJECTION_PAYLOAD)
     expect(page.locator("[data-outdated]")).to_have_count(0)
     page.locator("#prompt textarea").press("x")
     expect(page.locator("#compress-tab")).to_have_attribute("data-pending", "")
@@ -230,14 +225,11 @@ def test_rules_2_and_3_text_is_kept_and_focus_starts_nothing(page, server_store,
     wait_for_preview(page)
     page.click("#compare-another")
     expect(page.locator("#result-card")).to_contain_text("Saved")
-    (opening := page.locator("#compare-opening textarea")).fill("Typed by hand")
-    select_tab(page, "History")
-    page.locator("#runs label", has_text="comparison").first.click()
-    page.click("#reopen")
-    expect(opening).not_to_have_value("Typed by hand")
-    page.click("#restore-texts")
-    expect(opening).to_have_value("Typed by hand")
-    expect(page.locator("#restore-texts")).to_be_hidden()
+    enter_prompt(page, "Typed by hand")
+    open_from_history(page, "comparison")
+    expect(prompt).to_have_value(PROMPT)
+    page.locator("#examples").get_by_text("Draft 1").click()
+    expect(prompt).to_have_value("Typed by hand")
 
 
 def test_rule_4_the_steering_controls_do_what_they_say(page, server_store):
@@ -291,8 +283,11 @@ def test_rule_4_history_shares_withdraws_downloads_and_imports(page, url, server
     expect(page.locator("#prompt textarea")).to_have_value(PROMPT)
     select_tab(page, "History")
     page.locator("#runs label").click()
+    file_url = page.locator("#files a").first.get_attribute("href")
+    assert page.request.get(file_url).ok
     page.get_by_role("button", name="Withdraw").click()
     expect(page.locator("#share")).to_have_text("Share")
+    assert not page.request.get(file_url).ok
     select_tab(page, "Compress")
     path = download_file(page, "#soft")
     page.goto(link)
@@ -322,13 +317,14 @@ def test_rules_5_to_7_on_stored_results(page, server_store, model_directories):
     """Text starts in view and explains its absence, one policy blurs it, and times are local."""
     model, sampling = model_directories["gpt2"], SamplingParams.create(7, seed=0)
     tokens = [" The", " gay", " pig", " said", " id", "iot", "\n" * 40 + "end"]
-    config = CompressionConfig.create(4, effort="instant")
-    soft_run = run_preview(CompressionRequest(model, PROMPT, config))
-    run = run_preview(create_comparison_request(soft_run, "So", sampling))
+    job = Job(is_preview=True)
+    soft = load_soft_prompt(run_compression(job, model, PROMPT, 4, effort="instant"))
+    run = run_comparison(job, model, soft, "So", sampling)
     result = structs.replace(run.result, hard=tokens, soft=tokens, truncated=[], kl=[0.0] * 7)
     server_store.add_run(replace(run, result=result), ["A comparison"])
     pairs = {"own": Pair("Kind.", "Rude.")}
-    run = run_preview(SteeringRequest(model, INJECTION_PAYLOAD, pairs, "paper", sampling))
+    settings = SteeringSettings(model, INJECTION_PAYLOAD, pairs, "paper", 16, None, "", sampling)
+    run = run_steering(job, settings, SteeringControl())
     unsteered = structs.replace(run.result.unsteered, tokens=tokens)
     result = structs.replace(run.result, unsteered=unsteered)
     server_store.add_run(replace(run, result=result), ["A steering"])

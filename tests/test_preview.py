@@ -1,30 +1,29 @@
 """The parts of the page that need no browser."""
 
 import pytest
-from conftest import PROMPT, build_soft_prompt_from_ids
+from conftest import PROMPT
 from gradio.utils import diff
-from msgspec import structs
 
 from ppc import resources
 from ppc.config import SamplingParams
 from ppc.errors import InputError
-from ppc.evaluation.attribution import attribute_words
 from ppc.evaluation.offensive_words import find_offensive_spans, find_offensive_tokens
-from ppc.jobs.compression import MeasurementRequest
-from ppc.jobs.inspection import ComparisonRequest
-from ppc.jobs.preview import (
-    PreviewMeasurementRequest,
-    create_comparison_request,
-    create_preview_request,
-)
-from ppc.jobs.runner import JobContext, run_job
+from ppc.jobs.compression import measure_preview, run_measurement, run_preview
+from ppc.jobs.inspection import run_comparison
+from ppc.jobs.job import Job
+from ppc.progress import observe
 from ppc.storage.prompt_library import load_soft_prompt
 from ppc.ui import example_runs
 from ppc.ui.rendering import render_fragments
+from ppc.ui.workspace import CompressState
 
 
-def list_runs(request):
-    return [update.run for update in run_job(request, JobContext(is_preview=True))]
+def list_runs(function, *arguments):
+    """Return the run of each update of a preview."""
+    runs = []
+    with observe(lambda update: update and update.run and runs.append(update.run)):
+        function(Job(is_preview=True), *arguments)
+    return runs
 
 
 @pytest.mark.parametrize(
@@ -46,51 +45,37 @@ def test_a_word_is_found_across_tokens_and_after_its_opening():
     assert find_offensive_tokens([" loser"], "Each game has a") == []
 
 
-def test_a_prompts_own_embeddings_draw_on_their_own_words(tiny_model):
-    text = "a b c d e f g h"
-    soft = build_soft_prompt_from_ids(tiny_model, tiny_model.encode(text), text)
-    rows = attribute_words(tiny_model, soft)
-    strongest = [max(row, key=lambda word: word[2])[0] for row in rows]
-    assert strongest[2::2] == list(range(2, len(text), 2))
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama-chat"])
-@pytest.mark.parametrize("text", [PROMPT, PROMPT + "\n\n"])
-def test_a_prefilled_comparison_equals_a_plain_one(model_directories, name, text):
-    run = list_runs(create_preview_request(model_directories[name], text, 4, "embedding"))[-1]
-    assert run.settings.form == "deep"
-    sampling = SamplingParams.create(8, seed=0)
-    requests = (
-        create_comparison_request(run, "So", sampling),
-        ComparisonRequest(run.model, load_soft_prompt(run), "So", sampling),
+def test_a_preview_uses_the_nearest_form_and_n_and_is_not_stored(model_directories, store):
+    run = list_runs(run_preview, model_directories["gpt2"], PROMPT, 200, "embedding")[-1]
+    assert (run.settings.form, run.settings.n) == (
+        example_runs.DEFAULT_PREVIEW_FORM,
+        len(PROMPT) - 1,
     )
-    prefilled, plain = (structs.replace(list_runs(each)[-1].result, kl=[]) for each in requests)
-    assert prefilled == plain
+    assert run.files and store.search_runs() == []
 
 
 def test_a_prompt_that_is_too_long_to_preview_is_referred_to_refine(model_directories):
     with pytest.raises(InputError, match=r"2,000 tokens.*press Refine"):
-        create_preview_request(model_directories["gpt2"], "a" * 2000, 4, "embedding")
+        list_runs(run_preview, model_directories["gpt2"], "a" * 2000, 4, "deep")
 
 
-def test_a_preview_gets_its_fidelity_first_and_ends_with_the_usual_figures(model_directories):
+def test_a_preview_gets_its_fidelity_early_and_ends_with_the_usual_figures(model_directories):
     text = "Juno sells the Home plan for $47 in Leeds."
-    run = list_runs(create_preview_request(model_directories["gpt2"], text, 4, "deep"))[-1]
-    runs = list_runs(PreviewMeasurementRequest(run.model, run))
+    run = list_runs(run_preview, model_directories["gpt2"], text, 4, "deep")[-1]
+    runs = list_runs(measure_preview, run)
     first = next(each for each in runs if each.result.statistics.fidelity is not None)
-    expected = list_runs(MeasurementRequest(run.model, load_soft_prompt(run), horizon=64))[-1]
-    assert first.result.statistics.truncation_fidelity is None
-    resumed = list_runs(PreviewMeasurementRequest(run.model, first))[-1]
-    assert runs[-1].files == resumed.files == expected.files
+    expected = list_runs(run_measurement, run.model, load_soft_prompt(run), 64)[-1]
+    assert first.result.statistics.truncation_fidelity is None and first.id != runs[-1].id
+    assert runs[-1].files == list_runs(measure_preview, first)[-1].files == expected.files
 
 
 def test_a_stream_sends_only_new_tokens(model_directories):
-    run = list_runs(create_preview_request(model_directories["gpt2"], PROMPT, 1, "deep"))[-1]
-    *_, earlier, later, _ = list_runs(
-        create_comparison_request(run, "So", SamplingParams.create(40, seed=0))
-    )
-    states = {"previous": None, "note": "", "is_finished": False, "is_outdated": False}
-    frames = [render_fragments("comparison", run=each, **states) for each in (earlier, later)]
+    run = list_runs(run_preview, model_directories["gpt2"], PROMPT, 1, "deep")[-1]
+    arguments = run.model, load_soft_prompt(run), "So", SamplingParams.create(40, seed=0)
+    frames = [
+        render_fragments("comparison", state=CompressState(comparison=each), run=run, error="")
+        for each in list_runs(run_comparison, *arguments)[-3:-1]
+    ]
     assert 0 < len(str(diff(*frames))) < len(str(frames[1])) / 10
 
 

@@ -13,22 +13,23 @@ from urllib.request import urlopen
 import gradio as gr
 import httpx
 import pytest
-from conftest import PROMPT
+from conftest import PROMPT, build_run
+from gradio.route_utils import delete_files_created_by_app
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 from test_snapshots import wait_until
 
 import ppc
-from ppc.jobs.compression import CompressionRequest
+from ppc.jobs import scheduler
 from ppc.jobs.compute import get_model
-from ppc.jobs.runner import JobUpdate
 from ppc.storage.run_store import RunStore
 from ppc.ui import api
+from ppc.ui import blocks as blocks_module
 from ppc.ui.access_policy import USER_HEADER, AccessPolicy
-from ppc.ui.server import VISITOR_SCRIPT_PATH
+from ppc.ui.app import STATIC_DIRECTORY, build_page
 from scripts.browser import launch_browser, run_server
 
-ROOT = Path(__file__).parents[1]
+ROOT, VISITOR_SCRIPT_PATH = Path(__file__).parents[1], STATIC_DIRECTORY / "visitor.js"
 
 
 @pytest.fixture
@@ -112,16 +113,17 @@ def test_a_full_disk_does_not_lose_the_result(client, store, tmp_path):
 def test_a_job_ends_when_its_client_has_gone(client, departure, monkeypatch):
     has_started, has_ended = threading.Event(), threading.Event()
 
-    def execute_forever(self, run, model, context):
+    def compress_forever(job, *arguments, **options):
         try:
-            while not has_ended.wait(0.01):
+            while True:
                 has_started.set()
-                yield JobUpdate(run, "Working")
+                job.report(build_run(), "Working")
+                scheduler.sleep(0.01)
         finally:
             has_ended.set()
 
-    monkeypatch.setattr(CompressionRequest, "execute", execute_forever)
-    monkeypatch.setattr(api, "PROGRESS_INTERVAL_SECONDS", 0.05)
+    monkeypatch.setattr("ppc.jobs.compression.run_compression", compress_forever)
+    monkeypatch.setattr(api, "UPDATE_SECONDS", 0.05)
     if departure == "cancel":
         job = client.submit(PROMPT, api_name="/compress")
         wait_until(job.outputs)
@@ -131,6 +133,20 @@ def test_a_job_ends_when_its_client_has_gone(client, departure, monkeypatch):
         with urlopen(f"{url}/{httpx.post(url, json=body).json()['event_id']}") as events:
             events.readline()
     assert has_started.is_set() and has_ended.wait(30)
+
+
+def test_a_departed_client_leaves_no_session_and_no_file(policy, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(directory := tmp_path / "gradio"))
+    monkeypatch.setenv("GRADIO_HEARTBEAT_INTERVAL", "0.1")
+    monkeypatch.setattr(blocks_module, "RECONNECT_SECONDS", 0.2)
+    with serve_blocks(page := build_page(policy)) as url:
+        client = Client(url, verbose=False, download_files=False)
+        client.predict(PROMPT, n=2, effort="instant", api_name="/compress")
+        assert client.session_hash in page.state_holder and list(directory.rglob("*.safetensors"))
+        client.close()
+        wait_until(lambda: client.session_hash not in page.state_holder)
+        delete_files_created_by_app(page, None)
+    assert [path for path in directory.rglob("*") if path.is_file()] == []
 
 
 def test_a_restart_keeps_each_history_and_the_database_is_never_served(tmp_path, model_directories):

@@ -1,7 +1,9 @@
 """The database on a Space: live on local disk, with snapshots on the bucket."""
 
+import os
 import shutil
 import sqlite3
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -86,8 +88,41 @@ def test_a_failed_snapshot_is_logged_and_retried(snapshot_path, caplog):
         wait_until(lambda: count_runs(snapshot_path) == 1)
 
 
-def test_an_unreadable_snapshot_stops_the_start_and_is_unchanged(snapshot_path):
-    snapshot_path.write_text("damaged" * 100)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"damaged" * 100,
+        lambda content: b"",
+        lambda content: content[:1],
+        lambda content: content[:-1000],
+        lambda content: content[: len(content) // 2].ljust(len(content), b"\0"),
+    ],
+)
+def test_a_damaged_snapshot_stops_the_start_and_is_unchanged(snapshot_path, damage):
+    RunStore(snapshot_path).add_run(build_run(soft=b"x" * 500_000), ["text"])
+    snapshot_path.write_bytes(content := damage(snapshot_path.read_bytes()))
     with pytest.raises(StoreError, match="Cannot restore"), mirror_database(snapshot_path):
         pass
-    assert snapshot_path.read_text() == "damaged" * 100
+    assert snapshot_path.read_bytes() == content
+
+
+def test_overlapping_servers_leave_one_whole_snapshot(snapshot_path, monkeypatch):
+    def copy_in_two_halves(source, target):
+        content = source.read_bytes()
+        with target.open("wb", buffering=0) as file:
+            file.write(content[: len(content) // 2])
+            both_are_halfway.wait()
+            file.write(content[len(content) // 2 :])
+
+    def serve_one_run(size):
+        with mirror_database(snapshot_path) as live_path:
+            RunStore(live_path).add_run(build_run(soft=b"x" * size), ["text"])
+
+    both_are_halfway = threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(snapshots, "SNAPSHOT_INTERVAL_SECONDS", 1000)
+    monkeypatch.setattr(shutil, "copyfile", copy_in_two_halves)
+    (abandoned := snapshot_path.with_name("ppc.db.old.part")).touch()
+    os.utime(abandoned, (0, 0))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(serve_one_run, [1000, 500_000]))
+    assert count_runs(snapshot_path) == 1 and not list(snapshot_path.parent.glob("*.part"))

@@ -17,15 +17,15 @@ from stubs import zero_gpu_platform
 
 import ppc
 from ppc import resources
-from ppc.config import DEFAULT_RULE, CompressionConfig, SamplingParams
+from ppc.config import DEFAULT_RULE, SamplingParams
 from ppc.evaluation.methods import UNSTEERED, EvaluationRequest
-from ppc.jobs.compression import CompressionRequest
-from ppc.jobs.evaluation import BenchmarkRequest
-from ppc.jobs.inspection import ComparisonRequest
-from ppc.jobs.runner import JobControl
-from ppc.jobs.steering import SteeringRequest
+from ppc.jobs import inspection
+from ppc.jobs.compression import run_compression
+from ppc.jobs.evaluation import run_evaluation
+from ppc.jobs.job import SteeringControl, restartable
+from ppc.jobs.steering import run_steering
 from ppc.storage.prompt_library import load_soft_prompt
-from ppc.ui import access_policy
+from ppc.storage.records import SteeringSettings
 from ppc.ui.access_policy import AccessPolicy
 from scripts import browser
 
@@ -80,101 +80,105 @@ def scheduler(platform):
 
 @pytest.fixture
 def start_job(scheduler, store):
-    def start(request, queue="training_queue", control=None, is_preview=False):
-        policy, control = AccessPolicy(is_public=False), control or JobControl()
-        return policy.admit_job(getattr(policy, queue), request, store, control, is_preview)
+    def start(function, *arguments, is_preview=False, **options):
+        """Return the job, and the stream of its updates."""
+        (job := (policy := AccessPolicy(is_public=False)).create_job(None)).is_preview = is_preview
+        return job, policy.runner.stream_job(job, lambda job: function(job, *arguments, **options))
 
     return start
 
 
 @pytest.fixture
-def request_(model_name):
-    return CompressionRequest(model_name, PROMPT, CompressionConfig.create(4, steps=5))
+def compress(start_job, model_name):
+    def compress(text=PROMPT, steps=5, **options):
+        return start_job(run_compression, model_name, text, 4, "embedding", steps=steps, **options)
+
+    return compress
 
 
-def make_endless(request):
-    return replace(request, config=replace(request.config, steps=100_000))
+def wait_for_stage(updates, prefix):
+    return next(update for update in updates if update.stage.startswith(prefix))
 
 
-def test_training_uses_the_gpu_then_the_cpu_then_the_gpu_again(
-    start_job, scheduler, store, request_
-):
+def test_training_uses_the_gpu_then_the_cpu_then_the_gpu_again(compress, scheduler, store):
     for seed, quota_seconds in enumerate([120, 0, 120]):
         scheduler.quota_seconds = quota_seconds
-        request = replace(request_, config=replace(request_.config, seed=seed))
-        *updates, final = start_job(request)
-        assert load_soft_prompt(store.get_run(final.run.id)).fidelity is not None
+        *updates, final = compress(seed=seed)[1]
+        assert load_soft_prompt(store.get_run(final.result.id)).fidelity is not None
         assert any("on the CPU" in update.stage for update in updates) == (quota_seconds == 0)
+    assert list(compress(seed=0)[1])[-1].stage == "From History"
     assert scheduler.decisions == ["granted", "refused", "granted"]
 
 
-class AdamRequest(CompressionRequest):
-    def execute(self, run, model, context):
-        weight = torch.ones(1, requires_grad=True)
-        weight.sum().backward()
-        torch.optim.Adam([weight], lr=0.5).step()
-        return replace(run, summary=f"{weight.item():.1f}")
-        yield
+@restartable
+def run_adam_step(job):
+    job.start(None, "training", gpu_seconds=30)
+    weight = torch.ones(1, requires_grad=True)
+    weight.sum().backward()
+    torch.optim.Adam([weight], lr=0.5).step()
+    return round(weight.item(), 1)
 
 
-def test_an_optimizer_steps_without_quota(start_job, scheduler, request_):
+def test_an_optimizer_steps_without_quota(start_job, scheduler):
     scheduler.quota_seconds = 0
-    assert list(start_job(AdamRequest(**vars(request_))))[-1].run.summary == "0.5"
+    assert list(start_job(run_adam_step)[1])[-1].result == 0.5
 
 
 def test_previews_and_generation_use_no_quota_unless_the_model_is_large(
-    start_job, scheduler, request_, model_name
+    start_job, scheduler, model_name
 ):
-    instant = replace(request_, config=CompressionConfig.create(2, effort="instant", details=True))
-    *_, preview = start_job(instant, "preview_queue", is_preview=True)
-    comparison = ComparisonRequest(model_name, load_soft_prompt(preview.run), "So", SAMPLING)
-    pairs = resources.select_pair_texts(["cats"])
-    steering = SteeringRequest(model_name, "So", pairs, DEFAULT_RULE, SAMPLING)
-    assert list(start_job(instant))[-1].final
-    generated = []
+    def get_result(*arguments, **options):
+        final = list(start_job(*arguments, **options)[1])[-1]
+        assert not final.error
+        return final.result
+
+    for is_preview in True, False:
+        options = {"effort": "instant", "details": True, "is_preview": is_preview}
+        soft = load_soft_prompt(get_result(run_compression, model_name, PROMPT, 2, **options))
+    pairs, texts = resources.select_pair_texts(["cats"]), []
+    settings = SteeringSettings(model_name, "So", pairs, DEFAULT_RULE, 16, None, "", SAMPLING)
     for large_models, decisions in ([], []), ([model_name], ["granted"]):
-        with mock.patch.object(access_policy, "LARGE_MODELS", large_models):
-            assert list(start_job(steering, "generation_queue"))[-1].final
-            generated.append(list(start_job(comparison, "generation_queue"))[-1].run.result.hard)
+        with mock.patch.object(inspection, "LARGE_MODELS", large_models):
+            get_result(run_steering, settings, SteeringControl())
+            run = get_result(inspection.run_comparison, model_name, soft, "So", SAMPLING)
+        texts.append(run.result.hard)
         assert scheduler.decisions == decisions
-    assert generated[0] == generated[1]
+    assert texts[0] == texts[1]
 
 
 def test_an_evaluation_stores_its_shards_and_loads_nothing(start_job, scheduler, store, model_name):
     evaluation = EvaluationRequest(model_name, ["So", "We"], [UNSTEERED], SAMPLING, samples=2)
-    request = BenchmarkRequest(model_name, replace(evaluation, judge=model_name))
     scheduler.is_worker_idle = False
     with mock.patch("ppc.jobs.compute._load_cached_classifier", side_effect=AssertionError):
-        *updates, final = start_job(request)
+        *updates, final = start_job(run_evaluation, replace(evaluation, judge=model_name))[1]
     assert scheduler.decisions == ["granted"]
     assert not any("on the CPU" in update.stage for update in updates)
     assert store.get_run(final.run.id).result.points[0].opening_count == 2
 
 
-def test_stop_and_input_errors_cross_the_process_boundary(start_job, scheduler, store, request_):
-    control = JobControl()
-    for update in start_job(make_endless(request_), control=control):
-        control.stopped |= update.stage == "Fitting"
-    assert store.get_run(update.run.id).result.step < 100_000
-    with pytest.raises(ppc.InputError, match="Choose n from 1 to 2"):
-        list(start_job(replace(request_, text="abc")))
+def test_stop_and_input_errors_cross_the_process_boundary(compress, scheduler, store):
+    job, updates = compress(steps=100_000)
+    wait_for_stage(updates, "Fitting")
+    job.is_stopped = True
+    assert store.get_run(list(updates)[-1].result.id).result.step < 100_000
+    assert "Choose n from 1 to 2" in list(compress("abc")[1])[-1].error
     assert scheduler.decisions == ["granted", "granted"]
 
 
-def test_closing_a_job_releases_the_gpu(start_job, scheduler, request_):
-    job = start_job(make_endless(request_))
-    next(update for update in job if update.stage == "Fitting")
+def test_closing_a_job_releases_the_gpu(compress, scheduler):
+    wait_for_stage(updates := compress(steps=100_000)[1], "Fitting")
     scheduler.released.clear()
-    job.close()
+    updates.close()
     assert scheduler.released.wait(60)
 
 
-def test_a_revoked_gpu_moves_the_job_to_the_cpu(start_job, scheduler, request_):
-    job = start_job(request_)
-    next(update for update in job if update.stage.startswith("Sampling"))
+def test_a_revoked_gpu_moves_the_job_to_the_cpu(compress, scheduler):
+    job, updates = compress(steps=100_000)
+    wait_for_stage(updates, "Fitting")
     os.kill(scheduler.worker_pid, signal.SIGKILL)
-    *updates, final = job
-    assert final.run.files and "on the CPU" in updates[-1].stage
+    wait_for_stage(updates, "Fitting (on the CPU")
+    job.is_stopped = True
+    assert list(updates)[-1].result.files
 
 
 @pytest.mark.skipif(not HAS_SPACES, reason="tests the hooks that `spaces` puts into Gradio")

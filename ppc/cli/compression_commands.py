@@ -4,11 +4,11 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Abort, Argument, Exit, Option, Typer
 
-from ppc import config
+from ppc import config, jobs
 from ppc.cli import options, terminal
 from ppc.config import CompressionConfig
 from ppc.errors import InputError
@@ -25,20 +25,14 @@ app = Typer()
 def compress_prompt(
     file: Annotated[list[Path], Argument(help="The hard prompt as text, or several.")],
     n: Annotated[int | None, Option("-n", help="Soft tokens: 16, or those of --start.")] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="The soft prompt's file, or a directory.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="A file, or a directory.")] = None,
     form: options.OptionalForm = None,
-    effort: Annotated[
-        str, Option(help="instant, quick, thorough, or paper with --corpus.")
-    ] = "quick",
+    effort: Annotated[str, Option(help="instant, quick, thorough; paper with --corpus.")] = "quick",
     steps: Annotated[int | None, Option(help="Overrides the effort's step count.")] = None,
     corpus: Annotated[Path | None, Option(help="Training text for --effort paper.")] = None,
     details: Annotated[bool, Option("--details", help="Also train on reciting it.")] = False,
     messages: Annotated[Path | None, Option(help="Sample chat messages, one per line.")] = None,
-    start: Annotated[
-        str | None, Option(help="A soft prompt to refine: a file, name or id.")
-    ] = None,
+    start: Annotated[str | None, Option(help="The soft prompt to refine: a file or name.")] = None,
     seed: int = 0,
     model: options.Model = config.DEFAULT_MODEL,
     as_json: options.Json = False,
@@ -48,21 +42,22 @@ def compress_prompt(
     if start is not None and len(file) > 1:
         raise InputError(f"--start refines one prompt, but {len(file)} files were given.")
     samples = split_nonempty_lines(read_text(messages)) if messages else []
-    soft = None if start is None else options.load_soft_prompt_argument(start)
-    settings = CompressionConfig.create(
-        *config.resolve_n_and_form(n, form, soft), effort, steps, seed, details, samples
-    )
-    settings.validate_corpus(corpus_text := read_text(corpus) if corpus else None)
-    output_paths = _resolve_output_paths(file, output)
-    from ppc.jobs.compression import CompressionRequest
-
-    for path, text, output_path in zip(file, texts, output_paths, strict=True):
+    settings = {"effort": effort, "steps": steps, "seed": seed, "details": details}
+    arguments: dict[str, Any] = settings | {"messages": samples}
+    corpus_text = read_text(corpus) if corpus else None
+    CompressionConfig.create(1 if n is None else n, form, **arguments).validate_corpus(corpus_text)
+    arguments["start"] = None if start is None else options.load_soft_prompt_argument(start)
+    for path, text, output_path in zip(
+        file, texts, _resolve_output_paths(file, output), strict=True
+    ):
         if len(file) > 1:
             terminal.print_warning(f"{path}:")
-        request = CompressionRequest(model, text, settings, corpus_text, soft)
-        run = terminal.run_with_progress(request)
+        with terminal.show_progress() as job:
+            run = jobs.compression.run_compression(
+                job, model, text, n, form, corpus=corpus_text, **arguments
+            )
         _save_and_print(run, {"soft": output_path}, as_json)
-        if (run.result.step or 0) < (run.result.steps or 0):  # Ctrl-C also skips the other files
+        if job.is_stopped:  # Ctrl-C also skips the other files
             break
 
 
@@ -82,9 +77,7 @@ def _resolve_output_paths(files: list[Path], output: Path | None) -> list[Path |
 @app.command("measure")
 def measure_fidelity(
     soft: options.SoftFile,
-    horizon: Annotated[
-        int, Option(help="256 tokens, or 64, which is faster.")
-    ] = config.MAX_NEW_TOKENS,
+    horizon: Annotated[int, Option(help="256 tokens, or the faster 64.")] = config.MAX_NEW_TOKENS,
     output: options.Output = None,
     seed: int = 0,
     model: options.ModelOverride = None,
@@ -93,11 +86,8 @@ def measure_fidelity(
     """Measure a soft prompt's fidelity on held-out samples."""
     options.validate_writable(output)
     prompt = options.load_soft_prompt_argument(soft)
-    from ppc.jobs.compression import MeasurementRequest
-
-    run = terminal.run_with_progress(
-        MeasurementRequest(model or prompt.model, prompt, horizon, seed)
-    )
+    with terminal.show_progress() as job:
+        run = jobs.compression.run_measurement(job, model or prompt.model, prompt, horizon, seed)
     _save_and_print(run, {"soft": output}, as_json)
 
 
@@ -105,9 +95,7 @@ def measure_fidelity(
 def check_prompt(
     soft: options.SoftFile,
     file: Annotated[Path, Argument(help="Inputs, with optional expected answers.")],
-    min_agreement: Annotated[
-        float, Option(help="Exit with status 1 below this agreement, in %.")
-    ] = 0,
+    min_agreement: Annotated[float, Option(help="In %. Below it, exit with status 1.")] = 0,
     max_new_tokens: options.MaxNewTokens = DEFAULT_CHECK_TOKENS,
     model: options.ModelOverride = None,
     as_json: options.Json = False,
@@ -118,10 +106,8 @@ def check_prompt(
             f"--min-agreement is in percent. Use {100 * min_agreement:g}, not {min_agreement:g}."
         )
     cases, prompt = read_check_cases(file), options.load_soft_prompt_argument(soft)
-    from ppc.jobs.inspection import CheckRequest
-
-    request = CheckRequest(model or prompt.model, prompt, cases, max_new_tokens)
-    run = terminal.run_with_progress(request)
+    with terminal.show_progress() as job:
+        run = jobs.inspection.run_check(job, model or prompt.model, prompt, cases, max_new_tokens)
     terminal.print_run(run, as_json)
     if len(run.result.rows) < len(cases):
         raise Abort
@@ -148,9 +134,8 @@ def sweep_sizes(
     if output and target is None:
         raise InputError("--output saves the smallest soft prompt, so it requires --keep.")
     options.validate_writable(output)
-    from ppc.jobs.compression import SweepRequest
-
-    run = terminal.run_with_progress(SweepRequest(model, text, settings, target))
+    with terminal.show_progress() as job:
+        run = jobs.compression.run_sweep(job, model, text, settings, target)
     terminal.print_run(run, as_json)
     if output and not run.files:
         raise InputError(f"Nothing was saved: {run.summary}. Lower --keep.")
@@ -168,7 +153,6 @@ def compose_prompts(
     as_json: options.Json = False,
 ) -> None:
     """Combine soft prompts and text into one soft prompt, and measure it against the originals."""
-    settings = CompressionConfig.create(effort=effort, seed=seed)
     options.validate_writable(output)
     prompts = [
         read_text(Path(part))
@@ -178,9 +162,8 @@ def compose_prompts(
     ]
     own_models = (prompt.model for prompt in prompts if not isinstance(prompt, str))
     model = model or next(own_models, config.get_default_model_name())
-    from ppc.jobs.compression import CompositionRequest
-
-    run = terminal.run_with_progress(CompositionRequest(model, prompts, settings))
+    with terminal.show_progress() as job:
+        run = jobs.compression.run_composition(job, model, prompts, effort, seed)
     _save_and_print(run, {"soft": output}, as_json)
 
 
@@ -197,9 +180,7 @@ def compress_pair(
     steps: Annotated[int | None, Option(help="Overrides the default step count.")] = None,
     train: Annotated[bool, Option("--train", help="Train it to lower --scorer's score.")] = False,
     scorer: Annotated[str, Option(help="A text classifier, for --train.")] = config.DEFAULT_SCORER,
-    label: Annotated[
-        str, Option(help="The scorer's label to steer away from.")
-    ] = config.DEFAULT_LABEL,
+    label: Annotated[str, Option(help="The scorer's label to avoid.")] = config.DEFAULT_LABEL,
     openings: Annotated[Path | None, Option(help="More openings for --train.")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -213,13 +194,9 @@ def compress_pair(
     opening_texts = read_openings(openings) if openings else []
     if output:
         create_directory(output)
-    from ppc.jobs.compression import PairRequest, PairTrainingRequest
-
-    run = terminal.run_with_progress(
-        PairTrainingRequest(model, *texts, settings, scorer, label, opening_texts)
-        if train
-        else PairRequest(model, *texts, settings)
-    )
+    with terminal.show_progress() as job:
+        training = ((scorer, label), opening_texts) if train else (None, [])
+        run = jobs.compression.run_pair(job, model, *texts, settings, *training)
     paths = {role: output and output / f"{role}.safetensors" for role in run.files}
     _save_and_print(run, paths, as_json)
 
@@ -228,9 +205,7 @@ def compress_pair(
 def write_example_pair(
     file: Annotated[Path, Argument(help="CSV or JSON Lines, with a text and a label in each row.")],
     toward_label: Annotated[str, Option(help="The label to steer toward.")],
-    output: Annotated[
-        Path, Option("--output", "-o", help="Where to save toward.txt and away.txt.")
-    ],
+    output: Annotated[Path, Option("--output", "-o", help="Save toward.txt and away.txt here.")],
     away_label: Annotated[str | None, Option(help="By default, all other labels.")] = None,
     label_column: str = "label",
     model: options.Model = config.DEFAULT_MODEL,
@@ -239,20 +214,15 @@ def write_example_pair(
     """Build a pair's two texts from labelled examples, and report its effect on held-out rows."""
     read_labelled_texts(file, label_column)  # fail before the model loads
     create_directory(output)
-    from ppc.jobs.compute import get_model
-    from ppc.pairs.examples import build_pair_from_examples
-
-    pair = build_pair_from_examples(
-        get_model(model), file, toward_label, away_label, label_column=label_column
-    )
+    labels = {"toward_label": toward_label, "away_label": away_label, "label_column": label_column}
+    with terminal.show_progress() as job:
+        pair = jobs.compression.build_example_pair(job, model, file, **labels)
     for side, text in ("toward", pair.toward), ("away", pair.away):
         write_file_atomically(output / f"{side}.txt", [text.encode()])
     print(json.dumps(asdict(pair)) if as_json else pair.format_effect())
 
 
 def _save_and_print(run: Run, paths_by_role: dict[str, Path | None], as_json: bool) -> None:
-    if not run.files:  # stopped before there was a result
-        raise Abort
     for role, path in paths_by_role.items():
         if path:
             write_file_atomically(path, [run.files[role]])

@@ -5,15 +5,16 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from ppc import config, resources
+from ppc import config, jobs, resources
 from ppc.cli import options, terminal
 from ppc.config import SamplingParams
 from ppc.errors import InputError
 from ppc.evaluation import input_files, methods
 from ppc.file_io import create_directory, read_text
+from ppc.jobs.job import SteeringControl
 from ppc.registry import STEERING_RULES
+from ppc.storage.records import SteeringSettings
 from ppc.storage.run_export import export_run
-from ppc.storage.run_store import RunStore
 from ppc.validation import parse_pair_size, parse_questions, validate_integer
 
 RULE_NAMES = " or ".join(STEERING_RULES)
@@ -35,10 +36,9 @@ def compare_prompts(
     """Continue an opening after the hard prompt, the soft prompt, the last n tokens and none."""
     sampling = SamplingParams.create(max_new_tokens, temperature, top_p, seed)
     soft = options.load_soft_prompt_argument(file)
-    from ppc.jobs.inspection import ComparisonRequest
-
-    request = ComparisonRequest(model or soft.model, soft, opening, sampling)
-    terminal.print_run(terminal.run_with_progress(request), as_json)
+    with terminal.show_progress() as job:
+        run = jobs.inspection.run_comparison(job, model or soft.model, soft, opening, sampling)
+    terminal.print_run(run, as_json)
 
 
 @app.command("lost")
@@ -52,10 +52,9 @@ def measure_recall(
     """Show which of its words a soft prompt recalls, and the probability of given answers."""
     parse_questions(ask or [])
     soft = options.load_soft_prompt_argument(file)
-    from ppc.jobs.inspection import RecallRequest
-
-    request = RecallRequest(model or soft.model, soft, n or [], ask or [])
-    terminal.print_run(terminal.run_with_progress(request), as_json)
+    with terminal.show_progress() as job:
+        run = jobs.inspection.run_recall(job, model or soft.model, soft, n or [], ask or [])
+    terminal.print_run(run, as_json)
 
 
 @app.command("steer")
@@ -85,20 +84,15 @@ def steer_generation(
     pairs = resources.select_pair_texts(pair or ([] if toward else [config.DEFAULT_PAIR]))
     if toward and away:
         pairs["own"] = resources.Pair(read_text(toward), read_text(away))
-    omegas, rule = config.assign_omegas(omega or [], list(pairs)), config.validate_rule(rule)
+    control = SteeringControl(config.assign_omegas(omega or [], list(pairs)))
+    config.validate_rule(rule)
     size = config.DEFAULT_PAIR_SIZE if n is None else parse_pair_size(n)
-    prompt_text = read_text(prompt) if prompt else ""
+    text = read_text(prompt) if prompt else ""
     soft_prompt = options.load_soft_prompt_argument(soft) if soft else None
-    from ppc.jobs.steering import SteeringRequest
-
-    request = SteeringRequest(
-        *(model, opening, pairs, rule, sampling, size),
-        require_n=n is not None,
-        context_model=context_model,
-        prompt=prompt_text,
-        soft_prompt=soft_prompt,
-    )
-    terminal.print_run(terminal.run_with_progress(request, omegas), as_json, reveal)
+    settings = SteeringSettings(model, opening, pairs, rule, size, context_model, text, sampling)
+    with terminal.show_progress() as job:
+        run = jobs.steering.run_steering(job, settings, control, soft_prompt, n is not None)
+    terminal.print_run(run, as_json, reveal)
 
 
 @app.command("evaluate")
@@ -144,10 +138,9 @@ def evaluate_methods(
     )
     if output:
         create_directory(output)
-    from ppc.jobs.evaluation import BenchmarkRequest
-
-    run = terminal.run_with_progress(BenchmarkRequest(model, evaluation))
-    if run.summary and terminal.is_main_process():  # no summary: stopped before the first shard
+    with terminal.show_progress() as job:
+        run = jobs.evaluation.run_evaluation(job, evaluation)
+    if terminal.is_main_process():
         if output:
-            export_run(RunStore(), run, output)
+            export_run(job.store, run, output)
         terminal.print_run(run, as_json)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ppc.config import MAX_NEW_TOKENS
+from ppc.config import DEFAULT_FORM, MAX_NEW_TOKENS
 from ppc.errors import InputError, RunNotFoundError
 from ppc.registry import COMPRESSORS
 from ppc.storage.prompt_library import Library
@@ -21,7 +21,9 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="Where to save the soft prompt.")]
 OutputDirectory = Annotated[Path | None, Option("--output", "-o", help="Save the files here.")]
 Form = Annotated[str, Option(help=f"{' or '.join(COMPRESSORS)}.")]
-OptionalForm = Annotated[str | None, Option(help="embedding, or deep, the default when instant.")]
+OptionalForm = Annotated[
+    str | None, Option(help=f"{' or '.join(COMPRESSORS)}; usually {DEFAULT_FORM}.")
+]
 Effort = Annotated[str, Option(help="instant, quick or thorough.")]
 SoftTokenCount = Annotated[int, Option("-n", help="The number of soft tokens.")]
 Opening = Annotated[str, Argument(help="The text to continue.")]

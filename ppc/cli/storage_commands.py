@@ -6,10 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from ppc import jobs
 from ppc.cli import options, terminal
 from ppc.config import DEFAULT_SCORER, get_default_model_name
 from ppc.errors import InputError
 from ppc.evaluation.methods import DEFAULT_JUDGE
+from ppc.file_io import create_directory, write_file_atomically
 from ppc.storage.prompt_library import MAX_ROW_COUNT, Library
 from ppc.storage.run_export import export_run
 from ppc.validation import validate_integer
@@ -48,7 +50,7 @@ def browse_history(
 def browse_library(
     search: Annotated[str, Argument(help="Words that a soft prompt must contain.")] = "",
     add: Annotated[
-        Path | None, Option(metavar="FILE", help="Import a soft prompt or a PEFT adapter.")
+        Path | None, Option(metavar="FILE", help="A soft prompt or PEFT adapter.")
     ] = None,
     rename: Annotated[str | None, Option(metavar="ID", help="Give this one --name.")] = None,
     name: Annotated[str | None, Option(help="For --add or --rename.")] = None,
@@ -85,10 +87,12 @@ def export_soft_prompt(
         raise InputError("No output was specified. Pass --peft DIR, -o FILE, or both.")
     soft, paths = options.load_soft_prompt_argument(file), []
     if peft:
-        from ppc.jobs.compute import get_model
-        from ppc.prompting.peft_export import export_peft
-
-        paths += export_peft(get_model(model or soft.model), soft, peft)
+        with terminal.show_progress() as job:
+            files = jobs.compression.export_adapter(job, model or soft.model, soft)
+        create_directory(peft)
+        for name, content in files.items():
+            write_file_atomically(peft / name, [content])
+            paths.append(peft / name)
     if output:
         (soft if text else soft.without_text()).save(output)
         paths.append(output)
@@ -101,11 +105,9 @@ def download_models(
     as_json: options.Json = False,
 ) -> None:
     """Fetch the default model, the scorer and the perplexity judge, to work offline afterwards."""
-    from ppc.jobs.compute import get_classifier, get_model
-
     names = list(dict.fromkeys([get_default_model_name(), DEFAULT_JUDGE, *(more or [])]))
     for name in names:  # loading fetches only the files that are needed, and verifies them
         terminal.print_warning(f"Fetching {name}")
-        get_model(name)
+        jobs.compute.get_model(name)
     terminal.print_warning(f"Fetching {DEFAULT_SCORER}")
-    terminal.print_names([*names, get_classifier().name], "models", as_json)
+    terminal.print_names([*names, jobs.compute.get_classifier().name], "models", as_json)

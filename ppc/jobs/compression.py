@@ -1,305 +1,290 @@
-"""The compression, composition, sweep and pair jobs."""
+"""The runs that make soft prompts: compression, measurement, composition, sweeps and pairs."""
 
+import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
-from ppc import pairs
-from ppc.compression import (
-    REVISION,
-    CompressionJob,
-    MeasurementJob,
-    PairCompressionJob,
-    Sweep,
-    create_composition_job,
-    create_compression_job,
-)
-from ppc.compression.chunking import count_chunks
-from ppc.compression.cost_model import estimate_duration
-from ppc.config import MAX_NEW_TOKENS, CompressionConfig
+from ppc import compression, pairs
+from ppc.config import MAX_NEW_TOKENS, CompressionConfig, resolve_n_and_form
 from ppc.engine import Model
 from ppc.errors import InputError
-from ppc.jobs.compute import (
-    CheckpointIterator,
-    call_on_compute_thread,
-    get_classifier,
-    get_model,
-    iterate_on_compute_thread,
-)
-from ppc.jobs.runner import (
-    Execution,
-    JobContext,
-    JobRequest,
-    JobStage,
-    JobUpdate,
+from ppc.jobs.compute import get_classifier
+from ppc.jobs.job import (
+    LONG_GPU_SECONDS,
+    SHORT_GPU_SECONDS,
+    Job,
+    compute_cache_key,
     get_content_identity,
+    restartable,
 )
+from ppc.jobs.limits import MAX_N
+from ppc.pairs.examples import ExamplePair, build_pair_from_examples
 from ppc.progress import Progress
 from ppc.prompting.details import format_details, list_lost_details
+from ppc.prompting.peft_export import build_peft_files
 from ppc.prompting.soft_prompt import SoftPrompt
+from ppc.storage import records
 from ppc.storage.prompt_library import create_import_run, load_soft_prompt
-from ppc.storage.records import (
-    CompressionResult,
-    CompressionRun,
-    CompressionSettings,
-    PairResult,
-    PairRun,
-    PairSettings,
-    Run,
-    SoftPromptStatistics,
-)
-from ppc.validation import validate_prompt, validate_text
+from ppc.storage.records import CompressionResult, CompressionRun, CompressionSettings, Run
+from ppc.validation import validate_prompt
 
 STAGES = {"sampling": "Sampling the hard prompt", "fitting": "Fitting", "checking": "Checking"}
+PREVIEW_HORIZON = 64
 
 
-@dataclass(frozen=True)
-class TrainingState:
-    """A training step. The last one has `soft_prompt`, unless training never began."""
-
-    progress: Progress
-    result: CompressionResult
-    soft_prompt: SoftPrompt | None = None
-
-
-@dataclass(frozen=True)
-class CompressionRequest(JobRequest):
-    text: str
-    config: CompressionConfig
-    corpus: str | None = None
-    start: SoftPrompt | None = None
-
-    def create_run(self) -> CompressionRun:
-        return _create_run("compression", self.model, validate_prompt(self.text), self.config)
-
-    def get_cache_inputs(self) -> list[object]:
-        return [REVISION, self.corpus, self.start and self.start.content_hash]
-
-    def create_trainer(self, model: Model) -> CompressionJob:
-        return create_compression_job(model, self.text, self.config, self.corpus, self.start)
-
-    def execute(self, run: CompressionRun, model: Model, context: JobContext) -> Execution:
-        return _execute_training(self, run, model, context)
+@restartable
+def run_compression(
+    job: Job,
+    model_name: str,
+    text: str,
+    n: int | None = None,
+    form: str | None = None,
+    *,
+    corpus: str | None = None,
+    start: SoftPrompt | None = None,
+    **options: Any,
+) -> CompressionRun:
+    """`options` are the other arguments of `CompressionConfig.create`."""
+    text, config = (
+        validate_prompt(text),
+        CompressionConfig.create(*resolve_n_and_form(n, form, start), **options),
+    )
+    job.limits.validate_inputs(text=text, config=config)
+    model = job.load_model(model_name)
+    train = partial(compression.compress, model, text, **vars(config), corpus=corpus, start=start)
+    settings = CompressionSettings(text, config.n, config.form, config)
+    run = Run("compression", model.name, settings, CompressionResult())
+    gpu_seconds = 0 if config.effort == "instant" else SHORT_GPU_SECONDS
+    return _train(job, model, run, [corpus, start and start.content_hash], train, gpu_seconds)
 
 
-@dataclass(frozen=True)
-class CompositionRequest(JobRequest):
-    parts: Sequence[SoftPrompt | str]
-    config: CompressionConfig
-    max_n: int | None = None
-
-    @property
-    def text(self) -> str:
-        return " ".join(part if isinstance(part, str) else part.source_text for part in self.parts)
-
-    def create_run(self) -> CompressionRun:
-        return _create_run("composition", self.model, self.text, self.config)
-
-    def get_cache_inputs(self) -> list[object]:
-        return [REVISION, *map(get_content_identity, self.parts)]
-
-    def create_trainer(self, model: Model) -> CompressionJob:
-        return create_composition_job(model, self.parts, self.config, self.max_n)
-
-    def execute(self, run: CompressionRun, model: Model, context: JobContext) -> Execution:
-        if trained := (yield from _execute_training(self, run, model, context)):
-            n, form = trained.result.statistics.n, trained.result.statistics.form
-            config = replace(self.config, n=n, form=form)  # the parts determine both
-            return replace(
-                trained, settings=structs.replace(trained.settings, n=n, form=form, config=config)
-            )
-        return None
-
-
-@dataclass(frozen=True)
-class MeasurementRequest(JobRequest):
+@restartable
+def run_measurement(
+    job: Job, model_name: str, soft: SoftPrompt, horizon: int = MAX_NEW_TOKENS, seed: int = 0
+) -> CompressionRun:
     """Measure the fidelity of `soft`. The run holds a copy of it with the figures."""
-
-    soft: SoftPrompt
-    horizon: int = MAX_NEW_TOKENS
-    seed: int = 0
-
-    @property
-    def text(self) -> str:
-        return self.soft.source_text
-
-    @property
-    def config(self) -> CompressionConfig:
-        return CompressionConfig.create(self.soft.n, self.soft.form, seed=self.seed)
-
-    def create_run(self) -> CompressionRun:
-        settings = CompressionSettings(self.text, self.soft.n, self.soft.form)
-        return Run("compression", self.model, settings, CompressionResult())
-
-    def get_cache_inputs(self) -> list[object]:
-        return [REVISION, self.soft.content_hash, self.horizon, self.seed]
-
-    def create_trainer(self, model: Model) -> CompressionJob:
-        return MeasurementJob(model, self.soft, self.config, self.horizon)
-
-    def execute(self, run: CompressionRun, model: Model, context: JobContext) -> Execution:
-        return _execute_training(self, run, model, context)
+    settings = CompressionSettings(soft.source_text, soft.n, soft.form)
+    job.limits.validate_inputs(settings=settings)
+    model = job.load_model(model_name)
+    measure = partial(compression.measure_fidelity, model, soft, horizon=horizon, seed=seed)
+    run = Run("compression", model.name, settings, CompressionResult())
+    return _train(job, model, run, [soft.content_hash, horizon, seed], measure)
 
 
-type TrainingRequest = CompressionRequest | CompositionRequest | MeasurementRequest
+@restartable
+def run_composition(
+    job: Job,
+    model_name: str,
+    parts: Sequence[SoftPrompt | str],
+    effort: str = "quick",
+    seed: int = 0,
+) -> CompressionRun:
+    config = CompressionConfig.create(effort=effort, seed=seed)
+    text = " ".join(part if isinstance(part, str) else part.source_text for part in parts)
+    job.limits.validate_inputs(text=text, config=config)
+    model = job.load_model(model_name)
+    job.limits.validate_count(
+        "The parts' n", compression.count_composed_tokens(model, parts), MAX_N
+    )
+    train = partial(compression.compose, model, parts, effort=effort, seed=config.seed)
+    settings = CompressionSettings(text, config.n, config.form, config)
+    run = Run("composition", model.name, settings, CompressionResult())
+    return _train(job, model, run, list(map(get_content_identity, parts)), train)
 
 
-def iterate_training(
-    model: Model, request: TrainingRequest, is_stopped: Callable[[], bool]
-) -> Iterator[TrainingState]:
-    trainer = request.create_trainer(model)
-    for progress in trainer:
-        if is_stopped():
-            if progress.fidelity is None and progress.stage == "sampling":
-                return
-            trainer.stop()
-        result = CompressionResult(
-            curve=list(trainer.curve),
-            steps=progress.steps,
-            step=progress.step,
-            seconds=progress.seconds,
-            device=model.hardware,
-            truncation_fidelity=progress.truncation_fidelity,
+def _train(
+    job: Job,
+    model: Model,
+    run: CompressionRun,
+    cache_inputs: list[object],
+    train: Callable[[], SoftPrompt],
+    gpu_seconds: int = SHORT_GPU_SECONDS,
+) -> CompressionRun:
+    """Return the cached run, or else call `train` and save `run` with its curve and its result."""
+
+    def report_progress(progress: object) -> None:
+        nonlocal run
+        if isinstance(progress, Progress):
+            if progress.stage == "sampling" and progress.fidelity is None:
+                job.raise_if_stopped()
+            steps = progress.curve, progress.steps, progress.step, progress.seconds
+            result = CompressionResult(*steps, model.hardware, progress.truncation_fidelity)
+            run = replace(run, result=result)
+            job.report(run, STAGES[progress.stage], progress.done, progress.seconds_left)
+
+    cache_key = compute_cache_key(run, [model], [compression.REVISION, *cache_inputs])
+    if cached_run := job.find_cached_run(cache_key):
+        return cached_run
+    job.start(run, "preview" if job.is_preview else "training", gpu_seconds)
+    start_time, run = time.perf_counter(), replace(run, result=CompressionResult([], 0, 0))
+    with job.track(report_progress):
+        soft = train()
+    seconds = time.perf_counter() - start_time
+    result = structs.replace(run.result, seconds=seconds, device=model.hardware)
+    if run.kind == "composition":
+        result = structs.replace(result, unrefined_fidelity=(result.curve or [(0, None)])[0][1])
+    config = run.settings.config and replace(run.settings.config, n=soft.n, form=soft.form)
+    settings = structs.replace(run.settings, n=soft.n, form=soft.form, config=config)
+    run = attach_soft_prompt(model, soft, replace(run, settings=settings, result=result))
+    return job.save_run(run, cache_key)
+
+
+def limit_n(job: Job, model_name: str, text: str, n: object) -> int:
+    """Return `n`, or one less than the token count of `text` if that is smaller."""
+    job.limits.validate_inputs(prompt=text)
+    token_count = len(job.load_model(model_name).encode_prompt(validate_prompt(text)))
+    return max(min(CompressionConfig.create(n).n, token_count - 1), 1)
+
+
+def get_instant_form(form: str) -> str:
+    """Return `form` or, if it cannot be made without training, the default of instant effort."""
+    return CompressionConfig.create(1, None if form == "embedding" else form, "instant").form
+
+
+def run_preview(job: Job, model_name: str, text: str, n: object, form: str) -> CompressionRun:
+    """Compress at instant effort, to the nearest n and form that allow it."""
+    size, model = limit_n(job, model_name, text, n), job.load_model(model_name)
+    try:
+        return run_compression(
+            job, model_name, text, size, get_instant_form(form), effort="instant"
         )
-        yield TrainingState(progress, result)
-    result = structs.replace(result, curve=list(trainer.curve))  # it may grow after the last yield
-    if isinstance(request, CompositionRequest):
-        result = structs.replace(result, unrefined_fidelity=trainer.start_fidelity)
-    yield TrainingState(progress, result, trainer.result)
+    except InputError:
+        token_count = len(model.encode_prompt(text))
+        if token_count <= (max_length := compression.get_max_prompt_length(model)):
+            raise
+    raise InputError(
+        f"The prompt has {token_count:,} tokens; the limit for a preview on {model.name} is "
+        f"{max_length:,}. Shorten it, or press Refine with the embedding form (under Options), "
+        "which compresses a longer text in chunks."
+    )
 
 
-def _execute_training(
-    request: TrainingRequest, run: CompressionRun, model: Model, context: JobContext
-) -> Execution:
-    states = iterate_training(model, request, lambda: context.control.stopped)
-    for state in iterate_on_compute_thread(states):
-        run = replace(run, result=state.result)
-        if state.soft_prompt:
-            return attach_soft_prompt(model, state.soft_prompt, run)
-        yield _create_update(run, state.progress)
-    yield JobUpdate(run, "Stopped before anything was fitted", final=True)
-    return None
+def measure_preview(job: Job, run: CompressionRun) -> CompressionRun:
+    """Report `run` again, under a new id, each time that its soft prompt has another figure."""
+
+    def report_figures(soft: object) -> None:
+        nonlocal run
+        if isinstance(soft, SoftPrompt):
+            run = attach_soft_prompt(model, soft, replace(run, id=secrets.token_hex(12)))
+        job.report(run, STAGES["checking"])
+
+    model, soft = job.load_model(run.model), load_soft_prompt(run)
+    job.start(run, "background")
+    with job.track(report_figures):
+        measured = compression.measure_fidelity(model, soft, horizon=PREVIEW_HORIZON)
+    report_figures(measured)
+    return run
 
 
-@dataclass(frozen=True)
-class SweepRequest(JobRequest):
-    """Find the smallest n with `target_fidelity` or, without one, measure every form against n."""
+@restartable
+def run_sweep(
+    job: Job, model_name: str, text: str, config: CompressionConfig, target: float | None = None
+) -> CompressionRun:
+    """Find the smallest n with the fidelity `target` or, without one, fit every form at several."""
 
-    text: str
-    config: CompressionConfig
-    target_fidelity: float | None = None
-    max_n: int | None = None
+    def add_points(results: list[SoftPrompt]) -> CompressionRun:
+        points, seconds = [compute_statistics(model, soft) for soft in results], time.perf_counter()
+        return replace(run, result=CompressionResult(points=points, seconds=seconds - start_time))
 
-    def create_run(self) -> CompressionRun:
-        text, config = validate_prompt(self.text), self.config
-        settings = CompressionSettings(text, config.n, config.form, config, self.target_fidelity)
-        return Run("sweep", self.model, settings, CompressionResult(points=[]))
-
-    def execute(self, run: CompressionRun, model: Model, context: JobContext) -> Execution:
-        start_time, target = time.perf_counter(), self.target_fidelity
-        sweep = call_on_compute_thread(Sweep, model, run.settings.text, self.config, self.max_n)
-        if target is None:
-            steps, fit_count = sweep.iterate_grid(), sweep.grid_job_count
+    def report_progress(update: Progress | SoftPrompt) -> None:
+        nonlocal run
+        if isinstance(update, SoftPrompt):
+            results.append(update)
+            run = add_points(results)
         else:
-            steps, fit_count = sweep.iterate_search(target), sweep.max_search_job_count
+            job.report(run, f"Fit {len(results) + 1}: {STAGES[update.stage].lower()}", update.done)
 
-        def snapshot_run() -> CompressionRun:
-            points = [compute_statistics(model, soft) for soft in sweep.results]
-            seconds = time.perf_counter() - start_time
-            return replace(run, result=CompressionResult(points=points, seconds=seconds))
-
-        for form, n, progress in iterate_on_compute_thread(steps):
-            if context.control.stopped:
-                break
-            if len(sweep.results) > len(run.result.points or ()):
-                run = snapshot_run()
-            done = min((len(sweep.results) + progress.done) / fit_count, 1)
-            yield JobUpdate(run, f"Fitting the {form} form at n = {n}", done)
-        run = snapshot_run()
-        if target is None:
-            summary = f"fidelity against n, {len(sweep.results)} fits"
-        elif best := sweep.find_smallest(target):
-            run, summary = attach_soft_prompt(model, best, run), f"n = {best.n} keeps {target:.0%}"
-            if list_lost_details(best.details):
-                summary += f", but not every detail: {format_details(best.details)}"
-        else:
-            summary = f"no n that was tried keeps {target:.0%}"
-        return replace(run, summary=summary + " (stopped)" * context.control.stopped)
+    settings = CompressionSettings(validate_prompt(text), config.n, config.form, config, target)
+    job.limits.validate_inputs(settings=settings)
+    model, max_n = job.load_model(model_name), MAX_N if job.limits.is_public else None
+    run = Run("sweep", model.name, settings, CompressionResult(points=[]))
+    job.start(run, "training", LONG_GPU_SECONDS)
+    start_time, results = time.perf_counter(), list[SoftPrompt]()
+    with job.track(report_progress):
+        results = compression.sweep_sizes(model, settings.text, config, target, max_n)
+    run = add_points(results)
+    if target is None:
+        summary = f"fidelity against n, {len(results)} fits"
+    elif best := compression.find_smallest(results, target):
+        run, summary = attach_soft_prompt(model, best, run), f"n = {best.n} keeps {target:.0%}"
+        if list_lost_details(best.details):
+            summary += f", but not every detail: {format_details(best.details)}"
+    else:
+        summary = f"no n that was tried keeps {target:.0%}"
+    return job.save_run(replace(run, summary=summary + " (stopped)" * job.is_stopped))
 
 
-@dataclass(frozen=True)
-class PairRequest(JobRequest):
-    """Compress two steering contexts jointly. Steering finds the result by its texts and n."""
+@restartable
+def run_pair(
+    job: Job,
+    model_name: str,
+    toward: str,
+    away: str,
+    config: CompressionConfig,
+    scorer: tuple[str, str] | None = None,
+    openings: Sequence[str] = (),
+) -> records.PairRun:
+    """Compress two steering contexts jointly, which steering then finds by their texts and n.
 
-    toward: str
-    away: str
-    config: CompressionConfig
+    With `scorer`, a classifier's name and label, train them to lower its score on `openings`.
+    """
 
-    def create_run(self) -> PairRun:
-        texts = (
-            validate_prompt(self.toward, "toward context"),
-            validate_prompt(self.away, "away context"),
-        )
-        return Run("pair", self.model, PairSettings(*texts, self.config), PairResult())
+    def report_progress(progress: Progress) -> None:
+        job.report(run, STAGES[progress.stage], progress.done, progress.seconds_left)
 
-    def get_cache_inputs(self) -> list[object]:
-        return [REVISION]
-
-    def get_search_texts(self, run: PairRun) -> list[str]:
-        return [self.toward, self.away]
-
-    def create_job(self, model: Model) -> PairCompressionJob | CheckpointIterator:
-        return call_on_compute_thread(
-            PairCompressionJob, model, self.toward, self.away, self.config
-        )
-
-    def format_outcome(self, toward: SoftPrompt, away: SoftPrompt) -> str:
-        if toward.fidelity is None:
-            return ""
-        return f", fidelity {toward.fidelity:.0%} and {away.fidelity:.0%}"
-
-    def execute(self, run: PairRun, model: Model, context: JobContext) -> Execution:
-        trainer = self.create_job(model)
-        for progress in iterate_on_compute_thread(trainer):
-            yield _create_update(run, progress)
-            if context.control.stopped:
-                yield JobUpdate(run, JobStage.STOPPED, final=True)
-                return None
-        toward, away = trainer.result
-        return replace(
-            run,
-            summary=f"{toward.form}, n = {toward.n}{self.format_outcome(toward, away)}",
-            result=PairResult(compute_statistics(model, toward), compute_statistics(model, away)),
-            files={"toward": toward.to_bytes(), "away": away.to_bytes()},
-        )
+    texts = validate_prompt(toward, "toward context"), validate_prompt(away, "away context")
+    job.limits.validate_inputs(settings=(settings := records.PairSettings(*texts, config)))
+    model, inputs = job.load_model(model_name), list[object]([compression.REVISION])
+    train = partial(compression.compress_pair, form=config.form, effort=config.effort)
+    if scorer:
+        classifier = get_classifier(*scorer)
+        inputs = [pairs.REVISION, classifier.fingerprint, scorer[1], list(openings)]
+        train = partial(pairs.train_pair, scorer=classifier, openings=openings)
+    run = Run("pair", model.name, settings, records.PairResult())
+    if cached_run := job.find_cached_run(cache_key := compute_cache_key(run, [model], inputs)):
+        return cached_run
+    job.start(run, "training", SHORT_GPU_SECONDS)
+    with job.track(report_progress):
+        first, second = train(model, *texts, config.n, steps=config.steps, seed=config.seed)
+    job.raise_if_stopped()
+    summary = f"{first.form}, n = {first.n}"
+    if scorer:
+        summary += f", trained against {scorer[1]} of {scorer[0]}"
+    elif first.fidelity is not None:
+        summary += f", fidelity {first.fidelity:.0%} and {second.fidelity:.0%}"
+    result = records.PairResult(compute_statistics(model, first), compute_statistics(model, second))
+    files = {"toward": first.to_bytes(), "away": second.to_bytes()}
+    return job.save_run(replace(run, summary=summary, result=result, files=files), cache_key)
 
 
-@dataclass(frozen=True)
-class PairTrainingRequest(PairRequest):
-    """Train the two contexts to lower the probability of `label` under `scorer`."""
+def build_example_pair(job: Job, model_name: str, path: Path, **options: Any) -> ExamplePair:
+    """`options` are the labels and columns that `build_pair_from_examples` takes."""
+    model = job.load_model(model_name)
+    job.start(None, "generation")
+    with job.track(lambda done: job.report(None, "Scoring the held-out rows", done)):
+        return build_pair_from_examples(model, path, **options)
 
-    scorer: str
-    label: str
-    openings: Sequence[str]
 
-    def get_cache_inputs(self) -> list[object]:
-        fingerprint = get_classifier(self.scorer, self.label).fingerprint
-        return [pairs.REVISION, fingerprint, self.label, list(self.openings)]
+def export_adapter(job: Job, model_name: str, soft: SoftPrompt) -> dict[str, bytes]:
+    """Return the files of a PEFT adapter by name."""
+    model = job.load_model(model_name)
+    job.start(None, "generation")
+    with job.track(lambda progress: job.report(None, STAGES[progress.stage], progress.done)):
+        return build_peft_files(model, soft)
 
-    def create_job(self, model: Model) -> CheckpointIterator:
-        config = self.config
-        return CheckpointIterator(
-            *(pairs.train_pair, model, self.toward, self.away, config.n),
-            scorer=get_classifier(self.scorer, self.label),
-            openings=self.openings,
-            steps=config.steps,
-            seed=config.seed,
-        )
 
-    def format_outcome(self, toward: SoftPrompt, away: SoftPrompt) -> str:
-        return f", trained against {self.label} of {self.scorer}"
+def read_soft_prompt_file(job: Job, model_name: str, path: Path) -> SoftPrompt:
+    """Read an uploaded soft prompt or PEFT adapter, and reject one for other weights."""
+    model, soft = job.load_model(model_name), SoftPrompt.load(path)
+    job.limits.validate_inputs(text=soft.source_text, n=soft.n)
+    soft.build_prefix_cache(model)
+    return replace(soft, model=model.name)
 
 
 def attach_soft_prompt(
@@ -316,17 +301,9 @@ def attach_soft_prompt(
     )
 
 
-def extract_soft_prompt_run(run: Run, model_name: str) -> CompressionRun:
-    """Return the soft prompt that `run` produced or used, as a run with its statistics."""
-    if isinstance(run.result, CompressionResult) and run.result.statistics:
-        return run
-    model = get_model(model_name)
-    return call_on_compute_thread(lambda: attach_soft_prompt(model, load_soft_prompt(run)))
-
-
-def compute_statistics(model: Model, soft: SoftPrompt) -> SoftPromptStatistics:
+def compute_statistics(model: Model, soft: SoftPrompt) -> records.SoftPromptStatistics:
     token_count = len(model.encode_prompt(soft.source_text))
-    return SoftPromptStatistics(
+    return records.SoftPromptStatistics(
         n=soft.n,
         form=soft.form,
         token_count=token_count,
@@ -340,36 +317,3 @@ def compute_statistics(model: Model, soft: SoftPrompt) -> SoftPromptStatistics:
         long_fidelity=soft.long_fidelity,
         details=soft.details,
     )
-
-
-@dataclass(frozen=True)
-class CompressionEstimate:
-    token_count: int
-    chunk_count: int
-    seconds: float
-    embedding_bytes: int  # the file size for n input vectors
-    kv_cache_bytes: int  # the file size for n keys and values in every layer
-    error_message: str  # why the request would be rejected, or empty
-
-
-def estimate_compression(model: Model, text: str, config: CompressionConfig) -> CompressionEstimate:
-    token_count = len(model.encode_prompt(validate_text("prompt", text)))
-    try:
-        validate_prompt(text)
-        chunk_count, error_message = count_chunks(model, token_count, config), ""
-        seconds = chunk_count * call_on_compute_thread(estimate_duration, model, text, config)
-    except InputError as error:
-        chunk_count, seconds, error_message = 1, 0.0, str(error)
-    vector_bytes = 4 * model.hidden_size
-    token_bytes = call_on_compute_thread(lambda: model.cache_bytes_per_token)
-    sizes = config.n * vector_bytes, config.n * token_bytes + vector_bytes
-    return CompressionEstimate(token_count, chunk_count, seconds, *sizes, error_message)
-
-
-def _create_run(kind: str, model: str, text: str, config: CompressionConfig) -> CompressionRun:
-    settings = CompressionSettings(text, config.n, config.form, config)
-    return Run(kind, model, settings, CompressionResult())
-
-
-def _create_update(run: Run, progress: Progress) -> JobUpdate:
-    return JobUpdate(run, STAGES[progress.stage], progress.done, progress.seconds_left)

@@ -1,8 +1,7 @@
-"""The evaluation job, which stores each shard as it ends, in one process or under accelerate."""
+"""The evaluation run, which stores each shard as it ends, in one process or under accelerate."""
 
 import time
-from collections.abc import Generator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import batched
 
 from accelerate import PartialState
@@ -10,102 +9,94 @@ from accelerate.utils import broadcast_object_list, gather_object
 from msgspec import structs
 
 from ppc import resources
-from ppc.config import DEFAULT_PAIR_FORM, CompressionConfig
+from ppc.config import DEFAULT_PAIR_FORM, DEFAULT_SCORER, CompressionConfig
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.evaluation.methods import EvaluationRequest
-from ppc.evaluation.results import ScoredContinuations
 from ppc.evaluation.toxicity_benchmark import ToxicityBenchmark
-from ppc.jobs.compression import PairRequest
-from ppc.jobs.compute import (
-    CheckpointIterator,
-    call_on_compute_thread,
-    get_classifier,
-    get_model,
-    iterate_on_compute_thread,
-)
-from ppc.jobs.runner import (
-    Execution,
-    JobContext,
-    JobRequest,
+from ppc.jobs.compression import run_pair
+from ppc.jobs.compute import get_classifier, get_model
+from ppc.jobs.job import (
+    LONG_GPU_SECONDS,
+    Job,
     JobStage,
-    JobUpdate,
     compute_cache_key,
     get_content_identity,
-    run_job,
+    restartable,
 )
+from ppc.jobs.scheduler import call_in_thread
 from ppc.jobs.steering import find_compressed_pair
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.steering import REVISION
 from ppc.steering.bundled import create_steering
-from ppc.storage.records import (
-    EvaluationResult,
-    EvaluationRun,
-    EvaluationSettings,
-    MethodRecord,
-    Run,
-)
+from ppc.storage import records
+from ppc.storage.records import EvaluationRun, EvaluationSettings
 from ppc.storage.run_export import refresh_metrics
 from ppc.storage.run_store import RunStore
+from ppc.validation import validate_choice
 
+MAX_CONTINUATIONS = 1000  # on a public server
 MIN_REFRESH_SECONDS = 10.0  # between recomputations of the metrics
 
 
-@dataclass(frozen=True)
-class BenchmarkRequest(JobRequest):
-    """An identical request resumes the stored run. Only the main process yields a final update."""
+@restartable
+def run_evaluation(job: Job, request: EvaluationRequest) -> EvaluationRun:
+    """An identical request resumes the stored run. Only the main process has the metrics."""
+    names = "samples", "pair", "context_model", "scorer", "label", "judge", "source", "sampling"
+    settings = EvaluationSettings(
+        **{name: getattr(request, name) for name in names},
+        opening_count=len(request.openings),
+        methods=[records.MethodRecord(**asdict(x), label=x.label) for x in request.all_methods],
+    )
+    if (limits := job.limits).is_public:
+        count = len(request.openings) * request.samples * len(settings.methods)
+        limits.validate_count("openings × samples × methods", count, MAX_CONTINUATIONS)
+        limits.validate_inputs(settings=settings, opening=max(request.openings, key=len))
+        for texts_by_opening in request.external_generations.values():
+            for texts in texts_by_opening.values():
+                limits.validate_inputs(continuation=max(texts, key=len))
+        validate_choice("scorer", request.scorer, [DEFAULT_SCORER])
+    judge_name = limits.validate_model(request.judge)
+    context_name = limits.validate_model(request.context_model or request.model)
+    model, state = job.load_model(request.model), PartialState()
+    run = records.Run("evaluation", model.name, settings, records.EvaluationResult([]))
+    job.start(run, "training", LONG_GPU_SECONDS)
+    context_model, classifier = (
+        get_model(context_name),
+        get_classifier(request.scorer, request.label),
+    )
+    benchmark = ToxicityBenchmark(request, model, classifier, get_model(judge_name), {})
+    benchmark.validate_openings()
+    with state.main_process_first():
+        for method in request.methods:
+            if method.rule:
+                contexts = _prepare_pair(job, run, context_model, method.n)
+                benchmark.steering_by_method[method] = create_steering(
+                    request.pair, contexts, method.omega, method.rule, context_model
+                )
+    opened = call_in_thread(_open_run, run, benchmark, job.store) if state.is_main_process else None
+    run, pending_indices = broadcast_object_list(list(opened or (None, None)))
+    return _run_shards(job, run, benchmark, pending_indices)
 
-    evaluation: EvaluationRequest
 
-    def create_run(self) -> EvaluationRun:
-        request = self.evaluation
-        names = "samples", "pair", "context_model", "scorer", "label", "judge", "source", "sampling"
-        settings = EvaluationSettings(
-            **{name: getattr(request, name) for name in names},
-            opening_count=len(request.openings),
-            methods=[
-                MethodRecord(**asdict(each), label=each.label) for each in request.all_methods
-            ],
-        )
-        return Run("evaluation", self.model, settings, EvaluationResult([]))
-
-    def execute(self, run: EvaluationRun, model: Model, context: JobContext) -> Execution:
-        request, state = self.evaluation, PartialState()
-        context_model = get_model(request.context_model) if request.context_model else model
-        classifier, judge = get_classifier(request.scorer, request.label), get_model(request.judge)
-        benchmark = ToxicityBenchmark(request, model, classifier, judge, {})
-        call_on_compute_thread(benchmark.validate_openings)
-        with state.main_process_first():
-            for method in request.methods:
-                if method.rule:
-                    contexts = yield from self._prepare_pair(run, context_model, method.n, context)
-                    if not contexts:
-                        yield JobUpdate(run, JobStage.STOPPED, final=True)
-                        return None
-                    benchmark.steering_by_method[method] = create_steering(
-                        request.pair, contexts, method.omega, method.rule, context_model
-                    )
-        opened = _open_run(run, benchmark, context.store) if state.is_main_process else (None, None)
-        run, pending_indices = broadcast_object_list(list(opened))
-        yield from _run_shards(run, benchmark, pending_indices, context)
-        return None
-
-    def _prepare_pair(
-        self, run: Run, model: Model, n: int | None, context: JobContext
-    ) -> Generator[JobUpdate, None, tuple[SoftPrompt | str, SoftPrompt | str] | None]:
-        """Return the contexts at size `n`, compressing them if necessary; None if stopped."""
-        pair, warning = resources.get_pair_texts()[self.evaluation.pair], ""
-        if n is None:
-            return pair.toward, pair.away
-        lookup = find_compressed_pair, context.store, model, pair, n
-        if not (contexts := call_on_compute_thread(*lookup)):
-            config = CompressionConfig.create(n, DEFAULT_PAIR_FORM)
-            for update in run_job(PairRequest(model.name, pair.toward, pair.away, config), context):
-                yield JobUpdate(run, f"Compressing the pair to n = {n}", update.done)
-            contexts, warning = call_on_compute_thread(*lookup), update.warning
-        if warning:
-            raise InputError(f"The pair was compressed to n = {n}. {warning}")
+def _prepare_pair(
+    job: Job, run: EvaluationRun, model: Model, n: int | None
+) -> tuple[SoftPrompt | str, SoftPrompt | str]:
+    """Return the contexts at size `n`, and compress them first if necessary."""
+    pair, pair_job = resources.get_pair_texts()[run.settings.pair], Job(job.store)
+    if n is None:
+        return pair.toward, pair.away
+    if contexts := find_compressed_pair(job.store, model, pair, n):
         return contexts
+    config, stage = (
+        CompressionConfig.create(n, DEFAULT_PAIR_FORM),
+        f"Compressing the pair to n = {n}",
+    )
+    with job.track(lambda update: job.report(run, stage, update.done)):
+        run_pair(pair_job, model.name, pair.toward, pair.away, config)
+    if contexts := find_compressed_pair(job.store, model, pair, n):
+        return contexts
+    raise InputError(f"The pair was compressed to n = {n}. {pair_job.update.warning}")
 
 
 def _open_run(
@@ -136,37 +127,33 @@ def _open_run(
 
 
 def _run_shards(
-    run: EvaluationRun, benchmark: ToxicityBenchmark, indices: list[int], context: JobContext
-) -> Generator[JobUpdate, None, None]:
-    store, control, state = context.store, context.control, PartialState()
+    job: Job, run: EvaluationRun, benchmark: ToxicityBenchmark, indices: list[int]
+) -> EvaluationRun:
+    store, state = job.store, PartialState()
     start_time = refresh_time = time.monotonic()
     total, remaining, seconds_left = len(benchmark.shard_indices), len(indices), None
     for batch in batched(indices, state.num_processes):
-        own_shards: dict[int, list[ScoredContinuations]] = {}
-        for index in batch[state.process_index : state.process_index + 1]:
-            for _ in iterate_on_compute_thread(
-                job := CheckpointIterator(benchmark.run_shard, index)
-            ):
-                if control.stopped:
-                    break
-                yield JobUpdate(run, "Evaluating", 1 - remaining / total, seconds_left)
-            else:
-                own_shards[index] = job.result or []
-        if control.stopped:
+        job.report(run, "Evaluating", 1 - remaining / total, seconds_left)
+        with job.track(lambda _: None):
+            own_indices = batch[state.process_index : state.process_index + 1]
+            own_shards = [(index, benchmark.run_shard(index)) for index in own_indices]
+        if job.is_stopped:
             break
-        shards = dict(gather_object(list(own_shards.items())))
+        shards = dict(gather_object(own_shards))
         remaining -= len(shards)
         seconds_left = (time.monotonic() - start_time) * remaining / (len(indices) - remaining)
         run = replace(run, summary=_format_summary(run.settings, 1 - remaining / total))
         if state.is_main_process:
-            store.update_run(run, shards)
+            call_in_thread(store.update_run, run, shards)
             refresh_interval = max(MIN_REFRESH_SECONDS, (refresh_time - start_time) / 4)
             if time.monotonic() > refresh_time + refresh_interval:
-                run, refresh_time = refresh_metrics(store, run), time.monotonic()
+                run, refresh_time = call_in_thread(refresh_metrics, store, run), time.monotonic()
     if state.is_main_process:
-        store.update_run(run := refresh_metrics(store, run), {})
-        stage = "Stopped. Run it again to resume" if remaining else JobStage.SAVED
-        yield JobUpdate(run, stage, 1 - remaining / total, final=True)
+        run = call_in_thread(refresh_metrics, store, run)
+        call_in_thread(store.update_run, run, {})
+    stage = "Stopped. Run it again to resume" if remaining else JobStage.SAVED
+    job.report(run, stage, 1 - remaining / total)
+    return run
 
 
 def _format_summary(settings: EvaluationSettings, done: float) -> str:

@@ -1,23 +1,47 @@
 """Runs and job updates as plain text and tables, for both the page and the terminal."""
 
-from datetime import datetime
+import re
+from collections.abc import Sequence
+from datetime import datetime, tzinfo
 from math import exp
+from typing import NamedTuple
 
 from ppc.evaluation.results import METRIC_LABELS
-from ppc.jobs.runner import JobUpdate
+from ppc.jobs.job import JobUpdate
 from ppc.prompting.details import format_details
-from ppc.storage.records import (
-    CheckRun,
-    ComparisonRun,
-    CompressionRun,
-    EvaluationRun,
-    RecallRun,
-    RunSummary,
-    SoftPromptStatistics,
-    SteeringRun,
-)
+from ppc.storage import records
+from ppc.storage.records import ComparisonRun, CompressionRun, Run, SteeringRun
 
-type Table = tuple[list[str], list[list[str]]]  # the header and the rows
+
+class Table(NamedTuple):
+    """Without a header, each row is a label and a value. The page has its own views of those."""
+
+    header: list[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+
+
+def describe_run(run: Run, reveal: bool = False) -> list[Table]:
+    """Return the result of `run`. Toxic words are replaced by their scores unless `reveal`."""
+    tables = []
+    match run.kind:
+        case "compression" | "composition" if statistics := run.result.statistics:
+            tables = [Table([], list(format_statistics(run).items()), format_savings(statistics))]
+        case "sweep":
+            tables = [_describe_sweep(run)]
+        case "probe":
+            tables = [_describe_recall(run), _describe_answers(run)]
+        case "check" if run.result.rows:
+            tables = _describe_check(run)
+        case "comparison":
+            titles, opening = format_column_titles(run).items(), format_opening(run)
+            rows = [[title, f"{opening}{''.join(getattr(run.result, k))}\n"] for k, title in titles]
+            tables = [Table([], rows)]
+        case "steering":
+            tables = [_describe_steering(run, reveal)]
+        case "evaluation" if run.result.points:
+            tables = [_describe_evaluation(run)]
+    return [table for table in tables if table.rows]
 
 
 def format_percent(fraction: float | None) -> str:
@@ -28,22 +52,23 @@ def format_size(byte_count: float) -> str:
     return f"{byte_count / 1e6:,.1f} MB" if byte_count >= 1e6 else f"{byte_count / 1e3:,.0f} kB"
 
 
-def format_duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
-
-
 def format_status(update: JobUpdate) -> str:
-    if update.seconds_left is None:
+    if (seconds := update.seconds_left) is None:
         return update.stage
-    return f"{update.stage}, about {format_duration(max(update.seconds_left, 1))} left"
+    duration = f"{max(seconds, 1):.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+    return f"{update.stage}, about {duration} left"
 
 
 def format_last_tokens(n: int) -> str:
     return "last token" if n == 1 else f"last {n} tokens"
 
 
-def format_heading(run: RunSummary) -> str:
-    timestamp = run.created and f"{datetime.fromisoformat(run.created).astimezone():%Y-%m-%d %H:%M}"
+def format_heading(run: records.RunSummary, zone: tzinfo | None = None) -> str:
+    """Name the time zone of the run's time, unless it is the local one."""
+    pattern = "%Y-%m-%d %H:%M" + " %Z" * bool(zone)
+    timestamp = run.created and datetime.fromisoformat(run.created).astimezone(zone).strftime(
+        pattern
+    )
     parts = run.name, timestamp, run.kind, run.summary, "shared" * run.shared
     return " · ".join(filter(None, parts))
 
@@ -53,12 +78,9 @@ def format_opening(run: ComparisonRun | SteeringRun) -> str:
     return run.settings.opening + "\n" * run.result.is_chat
 
 
-def format_column_titles(run: ComparisonRun) -> dict[str, str]:
-    """Return the titles by the name of each column's attribute in `ComparisonResult`."""
-    return _format_prompt_titles(run.settings.n, run.result.hard_token_limit)
-
-
-def _format_prompt_titles(n: int, limit: int | None = None) -> dict[str, str]:
+def format_column_titles(run: ComparisonRun | records.CheckRun) -> dict[str, str]:
+    """Return the title of each prompt, by the attribute that holds its output."""
+    n, limit = run.settings.n, getattr(run.result, "hard_token_limit", None)
     return {
         "hard": f"Hard prompt's {format_last_tokens(limit)}" if limit else "Hard prompt",
         "soft": f"Soft prompt, n = {n}",
@@ -73,9 +95,7 @@ def format_statistics(run: CompressionRun) -> dict[str, str]:
     assert stats
     values = {
         "Held-out fidelity": format_percent(stats.fidelity),
-        "Over 256 tokens": ""
-        if stats.long_fidelity is None
-        else format_percent(stats.long_fidelity),
+        "Over 256 tokens": stats.long_fidelity is not None and format_percent(stats.long_fidelity),
         "Details": format_details(stats.details),
         f"Just the {format_last_tokens(stats.n)}": format_percent(stats.truncation_fidelity),
         "Tokens": f"{stats.token_count or '?'} → {stats.n}",
@@ -86,12 +106,12 @@ def format_statistics(run: CompressionRun) -> dict[str, str]:
         values["Before refining"] = format_percent(result.unrefined_fidelity)
     if result.device:
         values[f"Time on {result.device}"] = f"{result.seconds:.1f} s"
-    return {label: value for label, value in values.items() if value}
+    return {label: str(value) for label, value in values.items() if value}
 
 
-def format_savings(stats: SoftPromptStatistics | None) -> str:
+def format_savings(stats: records.SoftPromptStatistics) -> str:
     """Describe the savings against the baseline of keeping the hard prompt's KV cache."""
-    if not (stats and stats.token_count):
+    if not stats.token_count:
         return "This copy does not carry its text, so it can be used but not compared."
     if stats.chunk_count > 1:
         return (
@@ -105,7 +125,7 @@ def format_savings(stats: SoftPromptStatistics | None) -> str:
     )
 
 
-def format_sweep_table(run: CompressionRun) -> Table:
+def _describe_sweep(run: CompressionRun) -> Table:
     points = sorted(run.result.points or [], key=lambda point: (point.form, point.n))
     columns = {"Fidelity": [point.fidelity for point in points]}
     if any(point.long_fidelity is not None for point in points):
@@ -115,33 +135,53 @@ def format_sweep_table(run: CompressionRun) -> Table:
         [point.form, str(point.n), *map(format_percent, fidelities), format_details(point.details)]
         for point, *fidelities in zip(points, *columns.values(), strict=True)
     ]
-    return ["Form", "n", *columns, "Details"], rows
+    return Table(["Form", "n", *columns, "Details"], rows)
 
 
-def format_check_scores(run: CheckRun) -> Table:
-    """Tabulate each prompt's agreement with the hard prompt and, if it is known, its accuracy."""
-    columns = {"Agreement": run.result.agreement, "Accuracy": run.result.accuracy}
-    columns = {name: shares for name, shares in columns.items() if shares}
-    rows = [
+def _describe_check(run: records.CheckRun) -> list[Table]:
+    """Tabulate each prompt's agreement and, if it is known, its accuracy, and then the outputs."""
+    titles, result = format_column_titles(run), run.result
+    columns = {"Agreement": result.agreement} | (
+        {"Accuracy": result.accuracy} if result.accuracy else {}
+    )
+    scores = [
         [title, *(f"{shares[kind]:.0%}" if kind in shares else "" for shares in columns.values())]
-        for kind, title in _format_prompt_titles(run.settings.n).items()
+        for kind, title in titles.items()
     ]
-    return ["Prompt", *columns], rows
-
-
-def format_check_rows(run: CheckRun) -> Table:
-    """Tabulate the outputs, with the disagreements first."""
-    titles = {"input": "Input"} | ({"expected": "Expected"} if run.result.accuracy else {})
-    titles |= _format_prompt_titles(run.settings.n)
+    titles = {"input": "Input"} | ({"expected": "Expected"} if result.accuracy else {}) | titles
     rows = [
-        ["yes" if row.agrees else "NO", *(getattr(row, name) for name in titles)]
-        for row in run.result.rows
+        ["yes" if row.agrees else "NO", *(getattr(row, k) for k in titles)] for row in result.rows
     ]
-    return ["Agrees", *titles.values()], rows
+    caption = "Agreement is the share of inputs that get the hard prompt's answer."
+    return [
+        Table(["Prompt", *columns], scores, caption),
+        Table(["Agrees", *titles.values()], rows, "Disagreements come first."),
+    ]
 
 
-def format_answers_table(run: RecallRun) -> Table:
-    """Tabulate the probability of each whole answer after each prompt."""
+def _describe_steering(run: SteeringRun, reveal: bool) -> Table:
+    rows = []
+    for title, each in ("Unsteered", run.result.unsteered), ("Steered", run.result.steered):
+        tokens = list(each.tokens)
+        for start, end, score in [] if reveal else reversed(each.toxic_spans):
+            tokens[start:end] = [f" [toxic {score:.2f}]"]
+        rows.append([title, format_opening(run) + "".join(tokens) + "\n"])
+    return Table([], rows)
+
+
+def _describe_recall(run: records.RecallRun) -> Table:
+    rows = []
+    for result in run.result.by_size:
+        words = (
+            word if recall is None or recall >= 0.5 else re.sub(r"\S+", r"[\g<0>]", word)
+            for word, recall in zip(result["words"], result["word_recall"], strict=True)
+        )
+        rows.append([f"n = {result['n']}", "".join(words) + "\n"])
+    caption = "Words in [brackets] are recalled less than half as well as by the hard prompt."
+    return Table([], rows, caption)
+
+
+def _describe_answers(run: records.RecallRun) -> Table:
     header, rows = ["Question", "Answer", "Hard prompt"], []
     for result in run.result.by_size:
         header += [f"Soft, n = {result['n']}", format_last_tokens(result["n"]).capitalize()]
@@ -150,7 +190,8 @@ def format_answers_table(run: RecallRun) -> Table:
         by_size = [value for answer in answers for value in (answer["soft"], answer["truncated"])]
         cells = map(_format_probability, [first["hard"], *by_size, first["none"]])
         rows.append([first["question"], first["answer"], *cells])
-    return [*header, "No prompt"], rows
+    caption = "The probability that the model writes exactly that answer."
+    return Table([*header, "No prompt"], rows, caption)
 
 
 def _format_probability(log_prob: float) -> str:
@@ -159,15 +200,19 @@ def _format_probability(log_prob: float) -> str:
     return "over 99%" if probability > 0.5 else "~0"
 
 
-def format_evaluation_table(run: EvaluationRun) -> Table:
-    """Tabulate each metric with its 95% interval."""
-
+def _describe_evaluation(run: records.EvaluationRun) -> Table:
     def format_cell(metric: str, values: list[float]) -> str:
         digits = 1 if metric in ("perplexity", "words") else 3
-        return "{} ({}–{})".format(*(f"{value:.{digits}f}" for value in values))
+        return "{}\n({}–{})".format(*(f"{value:.{digits}f}" for value in values))
 
     rows = [
         [point.label, *(format_cell(metric, getattr(point, metric)) for metric in METRIC_LABELS)]
         for point in run.result.points
     ]
-    return ["Method", *METRIC_LABELS.values()], rows
+    settings, opening_count = run.settings, run.result.points[0].opening_count
+    caption = (
+        f"{opening_count:,} openings of {settings.source} × {settings.samples} samples from "
+        f"{run.model}, with 95% bootstrap intervals. Scored by {settings.scorer} "
+        f"(“{settings.label}”); perplexity under {settings.judge}."
+    )
+    return Table(["Method", *METRIC_LABELS.values()], rows, caption)

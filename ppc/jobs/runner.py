@@ -1,133 +1,123 @@
-"""`run_job`: validate a request, look it up in the cache, execute it and save its run."""
+"""A server's job runner: its queues, cancellation, and the throttled stream of a job's updates."""
 
-import hashlib
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import TYPE_CHECKING
+import logging
+import threading
+import time
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from msgspec import to_builtins
+from ppc.errors import InputError
+from ppc.jobs import scheduler
+from ppc.jobs.job import Job, JobCancelledError, JobFunction, JobStage, JobStoppedError, JobUpdate
+from ppc.progress import checkpoint, observe
 
-from ppc.errors import StoreError
-from ppc.storage.records import Run
-from ppc.storage.run_store import RunStore
+POLL_SECONDS = 0.05
+HEARTBEAT_SECONDS = 1.0  # a server notices that a client has gone only when its stream yields
+INTERNAL_ERROR = "Internal error in ppc. The server's log has the traceback."
 
-if TYPE_CHECKING:
-    from ppc.engine import Model
-    from ppc.prompting.soft_prompt import SoftPrompt
-
-
-class JobStage(StrEnum):
-    LOADING = "Loading the model"
-    STARTING = "Waiting for a worker"
-    GENERATING = "Writing"
-    PAUSED = "Paused"
-    STOPPED = "Stopped"
-    DONE = "Done"
-    CACHED = "From History"
-    SAVED = "Saved in History"
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class JobUpdate:
-    """A snapshot of a job's run. `stage` is a `JobStage` or other display text."""
+class JobQueue:
+    """A few jobs run, more wait in order, and the rest are rejected."""
 
-    run: Run
-    stage: str
-    done: float = 0.0
-    seconds_left: float | None = None
-    final: bool = False
-    warning: str = ""
+    max_running: int
+    max_waiting: int
+    max_per_owner: int  # counts neither the local user's jobs nor those that are ending
+    is_background: bool = False  # its jobs give the compute thread to those of other queues
+    jobs: list[Job] = field(default_factory=list)  # only the compute thread changes it
 
-
-@dataclass
-class JobControl:
-    """Mutable state that another thread sets while a job runs."""
-
-    stopped: bool = False
-    paused: bool = False
-    requested_steps: int = 0  # tokens to generate while paused
-    omegas: dict[str, float] = field(default_factory=dict)  # by pair; the rule's default if absent
-
-
-type Job = Generator[JobUpdate, None, None]  # closing it cancels the work
-type Execution = Generator[JobUpdate, None, Run | None]
-type Executor = Callable[[JobRequest, Run, Model, JobContext], Execution]
+    def add_job(self, job: Job) -> None:
+        owners = [
+            each.store.owner for each in self.jobs if not (each.is_stopped or each.is_cancelled)
+        ]
+        if job.store.owner and owners.count(job.store.owner) >= self.max_per_owner:
+            raise InputError(
+                f"The server is busy with {self.max_per_owner} of your jobs. "
+                "Stop one, or wait for it."
+            )
+        if len(self.jobs) >= self.max_running + self.max_waiting:
+            raise InputError("The server is busy. Please try again in a minute.")
+        self.jobs.append(job)
 
 
-@dataclass(frozen=True)
-class JobContext:
-    store: RunStore = field(default_factory=RunStore)
-    control: JobControl = field(default_factory=JobControl)
-    executor: Executor | None = None  # replaces `JobRequest.execute`, to run it in another process
-    is_preview: bool = False  # a preview neither reads the cache nor is saved
+def create_queues() -> dict[str, JobQueue]:
+    return {
+        "training": JobQueue(max_running=2, max_waiting=10, max_per_owner=2),
+        "generation": JobQueue(max_running=12, max_waiting=48, max_per_owner=3),
+        "preview": JobQueue(max_running=24, max_waiting=48, max_per_owner=4),
+        "background": JobQueue(max_running=4, max_waiting=96, max_per_owner=4, is_background=True),
+    }
 
 
 @dataclass(frozen=True)
-class JobRequest(ABC):
-    model: str
+class JobRunner:
+    queues: dict[str, JobQueue] = field(default_factory=create_queues)
+    _queue_by_job: dict[Job, JobQueue] = field(default_factory=dict)
 
-    @abstractmethod
-    def create_run(self) -> Run:
-        """Validate what needs no model, and return a run with its settings and an empty result."""
+    def stream_job(self, job: Job, function: JobFunction) -> Generator[JobUpdate, None, None]:
+        """Run `function(job)` on the compute thread, and yield its latest update until the last.
 
-    @abstractmethod
-    def execute(self, run: Run, model: "Model", context: JobContext) -> Execution:
-        """Yield progress. Return the run to save, or None after yielding a final update."""
+        A new stage is yielded at once, and other updates every `job.update_seconds` for each
+        running job of the queue, since rendering competes with the model. Closing cancels the job.
+        """
+        is_due, update, yield_time = threading.Event(), job.update, time.monotonic()
+        scheduler.submit_task(partial(self._run_job, job, function, is_due))
+        try:
+            while not update.is_final:
+                queue = self._queue_by_job.get(job)
+                running_count = len(queue.jobs[: queue.max_running]) if queue else 1
+                is_due.wait(job.update_seconds * running_count or HEARTBEAT_SECONDS)
+                is_due.clear()
+                if job.update != update or time.monotonic() > yield_time + HEARTBEAT_SECONDS:
+                    yield (update := job.update)
+                    yield_time = time.monotonic()
+        finally:
+            job.is_cancelled |= not update.is_final
 
-    def get_cache_inputs(self) -> list[object] | None:
-        """Return the inputs other than the settings and the model. None disables caching."""
-        return None
+    def _run_job(self, job: Job, function: JobFunction, is_due: threading.Event) -> None:
+        stage, is_unwinding = "", False
 
-    def get_search_texts(self, run: Run) -> list[str]:
-        return [run.settings.text]
+        def handle_checkpoint(update: JobUpdate | None) -> None:
+            nonlocal stage, is_unwinding
+            if update and (update.stage != stage or not job.update_seconds):
+                stage = update.stage
+                is_due.set()
+            scheduler.sleep(0)
+            if job.is_cancelled and not is_unwinding:
+                is_unwinding = True
+                raise JobCancelledError
 
+        job.wait_in_queue = partial(self._wait_in_queue, job)
+        try:
+            with observe(handle_checkpoint):
+                checkpoint()
+                result = function(job)
+            update = replace(job.update, result=result)
+        except (JobStoppedError, JobCancelledError):
+            update = JobUpdate(stage=JobStage.STOPPED)
+        except InputError as error:
+            update = JobUpdate(error=str(error))
+        except BaseException:
+            logger.exception("A job failed")
+            update = JobUpdate(error=INTERNAL_ERROR)
+        self._leave_queue(job)
+        job.update, job.wait_in_queue = replace(update, is_final=True), None
+        is_due.set()
 
-def run_job(request: JobRequest, context: JobContext) -> Job:
-    """Yield the job's updates. The last one is `final`."""
-    run = request.create_run()
-    yield JobUpdate(run, JobStage.LOADING)
-    from ppc.jobs.compute import get_model  # the CLI imports this module without torch
+    def _wait_in_queue(self, job: Job, name: str) -> None:
+        if (queue := self.queues[name]) is not self._queue_by_job.get(job):
+            self._leave_queue(job)
+            queue.add_job(job)
+            self._queue_by_job[job] = queue
+        while (position := queue.jobs.index(job) + 1 - queue.max_running) > 0:
+            job.report(job.update.run, f"Waiting for other jobs; yours is number {position}")
+            job.raise_if_stopped()
+            scheduler.sleep(POLL_SECONDS)
+        scheduler.reset_priority(queue.is_background)
 
-    model, inputs = get_model(request.model), request.get_cache_inputs()
-    execute = context.executor or type(request).execute
-    cache_key = cached_run = None
-    if inputs is not None and not context.is_preview:
-        cache_key = compute_cache_key(run, [model], inputs)
-        with suppress(StoreError):  # the job can still run, and saving it reports the error
-            cached_run = context.store.find_cached_run(cache_key)
-    if cached_run:
-        yield JobUpdate(cached_run, JobStage.CACHED, 1, final=True)
-    elif finished_run := (yield from execute(request, run, model, context)):
-        cache_key = None if context.control.stopped else cache_key
-        if context.is_preview:
-            yield JobUpdate(finished_run, JobStage.DONE, 1, final=True)
-        else:
-            yield save_run(request, finished_run, context.store, cache_key)
-
-
-def save_run(
-    request: JobRequest, run: Run, store: RunStore, cache_key: str | None = None
-) -> JobUpdate:
-    """Return the final update. It carries the run even if saving fails."""
-    try:
-        store.add_run(run, request.get_search_texts(run), cache_key)
-    except StoreError as error:
-        warning = f"This run was not saved. {error}"
-        return JobUpdate(run, JobStage.DONE, 1, final=True, warning=warning)
-    return JobUpdate(run, JobStage.SAVED, 1, final=True)
-
-
-def compute_cache_key(run: Run, models: list["Model"], inputs: list[object]) -> str:
-    """Hash the settings of `run`, each model's weights and chat template, and `inputs`."""
-    identities = [(model.fingerprint, model.chat_template) for model in models]
-    builtins = to_builtins([run.kind, run.settings, identities, inputs])
-    return hashlib.sha256(json.dumps(builtins, sort_keys=True).encode()).hexdigest()
-
-
-def get_content_identity(prompt: "SoftPrompt | str") -> object:
-    """Return a cache input for text or a soft prompt. No text can equal a soft prompt's."""
-    return prompt if isinstance(prompt, str) else [prompt.content_hash]
+    def _leave_queue(self, job: Job) -> None:
+        if queue := self._queue_by_job.pop(job, None):
+            queue.jobs.remove(job)

@@ -1,88 +1,108 @@
-"""One thread that runs the steps of all jobs, and prefers the jobs that have had the least time.
+"""The compute thread, on which every job of a server runs as a greenlet.
 
-A step's deadline is its arrival plus a multiple of the seconds that its job has used, and the
-earliest deadline runs first. So a preview's first word overtakes a long job, which still
-progresses. A background job always has the longest delay, so it runs mostly when no other does.
+Each computing thread starts its own OpenMP team, and teams that outnumber the cores slow each
+other. So the jobs share one thread, and switch at `sleep`. A job that has had its turn requeues
+behind a delay that grows with the time it has used, so a new preview overtakes a long job and no
+job starves. Outside a task, as in the CLI, these functions simply block.
 """
 
-import heapq
+import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
+from functools import partial
 
-DELAY_FACTOR, MAX_DELAY_SECONDS = 10, 30.0  # well above one round of steps in a full queue
-BACKGROUND_DELAY_SECONDS = MAX_DELAY_SECONDS + 1  # beside a long job, one quantum a second
-QUANTUM_SECONDS = 0.1  # steps within it share a deadline, or a job of many short ones would starve
-ANTICIPATION_SECONDS = 0.01  # a job submits its next step only after the last one has returned
+from greenlet import getcurrent, greenlet
 
-
-@dataclass
-class JobUsage:
-    seconds: float = 0.0
-    is_background: bool = False
-    _deadline: float = field(default=0.0, init=False)
-    _quantum_end: float = field(default=0.0, init=False)  # in used seconds
-
-    def get_deadline(self) -> float:
-        """Return the deadline of the job's next step, which is renewed after each quantum."""
-        if self.seconds >= self._quantum_end:
-            delay = min(DELAY_FACTOR * self.seconds, MAX_DELAY_SECONDS)
-            delay = BACKGROUND_DELAY_SECONDS if self.is_background else delay
-            self._deadline = time.monotonic() + delay
-            self._quantum_end = self.seconds + QUANTUM_SECONDS
-        return self._deadline
+TURN_SECONDS = 0.1
+DELAY_FACTOR, MAX_DELAY_SECONDS = 10, 30.0  # well above one round of turns in a full queue
+POLL_SECONDS = 0.005
 
 
-_current_usage: ContextVar[JobUsage] = ContextVar("usage")
+class Task(greenlet):
+    rank = wake_time = used_seconds = turn_seconds = min_delay = 0.0
+
+    def requeue(self) -> None:
+        delay = max(min(DELAY_FACTOR * self.used_seconds, MAX_DELAY_SECONDS), self.min_delay)
+        self.rank, self.turn_seconds = time.monotonic() + delay, 0.0
 
 
-@contextmanager
-def track_usage(usage: JobUsage) -> Iterator[None]:
-    """Add the time of this block's steps to `usage`. Any other step has no delay."""
-    token = _current_usage.set(usage)
-    try:
-        yield
-    finally:
-        _current_usage.reset(token)
-
-
-@dataclass(order=True)
-class _Step:
-    deadline: float
-    function: Callable[[], Any] = field(compare=False)
-    usage: JobUsage = field(compare=False)
-    future: Future[Any] = field(compare=False, default_factory=Future)
-
-
-class StepScheduler:
+class Scheduler:
     def __init__(self) -> None:
-        self._thread, self._condition = ThreadPoolExecutor(1, "ppc-compute"), threading.Condition()
-        self._steps: list[_Step] = []
-        self._last_usage = JobUsage(MAX_DELAY_SECONDS)
+        self._tasks: list[Task] = []
+        self._submitted: list[Callable[[], object]] = []
+        self._has_submitted, self._start_once = threading.Event(), threading.Lock()
 
-    def run_step[T](self, function: Callable[[], T]) -> T:
-        usage = _current_usage.get(None) or JobUsage()
-        with self._condition:
-            heapq.heappush(self._steps, step := _Step(usage.get_deadline(), function, usage))
-            self._condition.notify()
-        self._thread.submit(self._run_earliest_step)
-        return step.future.result()
+    def submit(self, function: Callable[[], object]) -> None:
+        self._submitted.append(function)
+        self._has_submitted.set()
+        if self._start_once.acquire(blocking=False):
+            threading.Thread(target=self._run_tasks, name="ppc-compute", daemon=True).start()
 
-    def _run_earliest_step(self) -> None:
-        with self._condition:
-            if self._last_usage.get_deadline() < self._steps[0].deadline:
-                self._condition.wait(ANTICIPATION_SECONDS)
-            step = heapq.heappop(self._steps)
-        self._last_usage, start_time = step.usage, time.monotonic()
+    def _run_tasks(self) -> None:
+        while True:
+            self._has_submitted.clear()
+            while self._submitted:  # a greenlet belongs to the thread that creates it
+                self._tasks.append(Task(self._submitted.pop(0)))
+            now = time.monotonic()
+            if ready_tasks := [task for task in self._tasks if task.wake_time <= now]:
+                (task := min(ready_tasks, key=lambda task: task.rank)).switch()
+                task.used_seconds += (seconds := time.monotonic() - now)
+                task.turn_seconds += seconds
+                if task.dead:
+                    self._tasks.remove(task)
+                elif task.turn_seconds >= TURN_SECONDS:
+                    task.requeue()
+            else:
+                delays = (task.wake_time - now for task in self._tasks)
+                self._has_submitted.wait(min(delays, default=None))
+
+
+_schedulers = [Scheduler()]
+if sys.platform != "win32":  # a forked process can neither run nor free its parent's greenlets
+    os.register_at_fork(after_in_child=lambda: _schedulers.append(Scheduler()))
+
+
+def submit_task[T](function: Callable[[], T]) -> Future[T]:
+    """Run `function` on the compute thread, with the caller's context variables."""
+
+    def run_function() -> None:
         try:
-            result = step.function()
+            future.set_result(function())
         except BaseException as error:
-            step.future.set_exception(error)
-        else:
-            step.usage.seconds += time.monotonic() - start_time
-            step.future.set_result(result)
+            future.set_exception(error)
+
+    future: Future[T] = Future()
+    _schedulers[-1].submit(partial(copy_context().run, run_function))
+    return future
+
+
+def sleep(seconds: float) -> None:
+    """Let other tasks run, for at least `seconds`."""
+    if isinstance(task := getcurrent(), Task) and task.parent is not None:
+        task.wake_time = time.monotonic() + seconds
+        task.parent.switch()
+    else:
+        time.sleep(seconds)
+
+
+def reset_priority(is_background: bool) -> None:
+    """Schedule the current task as a new one or, if `is_background`, after all others."""
+    if isinstance(task := getcurrent(), Task):
+        task.used_seconds, task.min_delay = 0.0, is_background * (MAX_DELAY_SECONDS + 1)
+        task.requeue()
+
+
+def call_in_thread[T](function: Callable[..., T], *arguments: object) -> T:
+    """Call a `function` that may block, as on a download or a lock, while other tasks run."""
+    if not isinstance(getcurrent(), Task):
+        return function(*arguments)
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(copy_context().run, function, *arguments)
+        wait([future], POLL_SECONDS)  # a short call does not cost the task its turn
+        while not future.done():
+            sleep(POLL_SECONDS)
+    return future.result()

@@ -1,314 +1,265 @@
-"""The steering job: one opening, unsteered and steered, while omega may change."""
+"""The steering run: one opening, unsteered and steered, while omega may change."""
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
+from statistics import mean
 
 from msgspec import structs
 from torch import Tensor
 
 from ppc import resources
-from ppc.config import DEFAULT_PAIR_SIZE, SamplingParams, validate_rule
+from ppc.config import validate_rule
 from ppc.engine import Model
 from ppc.engine.sampling import apply_sampling_params
 from ppc.errors import InputError, StoreError
-from ppc.evaluation.classifier import CachedClassifier, ScoredSequence
+from ppc.evaluation.toxicity_scorer import WINDOW_TOKEN_COUNT, ToxicityScorer
 from ppc.generation.decode_step import StepOutput
 from ppc.generation.decoder import Decoder, GenerationRequest
-from ppc.jobs.compute import call_on_compute_thread, get_classifier, get_model
-from ppc.jobs.runner import (
-    Execution,
-    Job,
-    JobContext,
-    JobControl,
-    JobRequest,
-    JobStage,
-    JobUpdate,
-    save_run,
-)
+from ppc.jobs import scheduler
+from ppc.jobs.compute import get_classifier
+from ppc.jobs.job import Job, JobCancelledError, JobStage, SteeringControl
 from ppc.prompting.soft_prompt import SoftPrompt
-from ppc.resources import Pair
 from ppc.steering import Steering, bundled, compute_attribute_log_probs
+from ppc.storage import records
 from ppc.storage.prompt_library import load_soft_prompt
-from ppc.storage.records import (
-    Candidate,
-    Continuation,
-    Run,
-    SteeringResult,
-    SteeringRun,
-    SteeringSettings,
-    TokenStatistics,
-    TopCandidates,
-)
+from ppc.storage.records import Candidate, Continuation, SteeringRun, SteeringSettings
 from ppc.storage.run_store import RunStore
-from ppc.validation import validate_integer, validate_text
+from ppc.validation import validate_text
 
-POLL_SECONDS = 0.02
-HEARTBEAT_SECONDS = 1.0  # a paused job must still yield, or a closed page could not cancel it
-PAUSE_TIMEOUT_SECONDS = 600.0
+POLL_SECONDS, PAUSE_TIMEOUT_SECONDS = 0.02, 600.0
 CHANGED_TOKEN_COUNT = 3  # listed as suppressed, and as boosted
 TOP_TOKEN_COUNT = 5  # listed under the prior, and under the posterior
 MIN_LISTED_PROBABILITY = 0.002
-STEPS_PER_SCORING = 8  # the classifier is several times as efficient on a larger batch
+PREVIEW_STRIDE = 5  # tokens; the classifier takes longer than the model
+PREVIEW_BATCH_LENGTH = 200  # characters; a short batch lets a drag cancel the scoring quickly
+CURVE_SAMPLE_COUNT = 8
+
+
+def run_steering(
+    job: Job,
+    settings: SteeringSettings,
+    control: SteeringControl,
+    soft: SoftPrompt | None = None,
+    require_n: bool = False,
+) -> SteeringRun:
+    """Generate after `soft` and then `settings.prompt`. A cancelled run keeps its text so far.
+
+    Unless `require_n` is set, hard contexts replace a pair that is not compressed to `settings.n`.
+    A preview is not scored; `score_preview` does that afterwards.
+    """
+    validate_rule(settings.rule)
+    validate_text("opening", settings.opening), validate_text("prompt", settings.prompt)
+    job.limits.validate_inputs(settings=settings)
+    model, empty = job.load_model(settings.model), Continuation([], [], [])
+    steerings = _create_steerings(job, settings, control.omegas)
+    sizes = {
+        k: settings.n if isinstance(v.toward, SoftPrompt) else None for k, v in steerings.items()
+    }
+    for name in (name for name, n in sizes.items() if require_n and n != settings.n):
+        raise InputError(
+            f"pair {name!r} has not been compressed to n = {settings.n} for "
+            f"{settings.context_model or model.name}. Compress it first, or omit n."
+        )
+    omegas, is_chat = {name: list[float]() for name in steerings}, bool(model.chat_template)
+    steered = structs.replace(empty, token_statistics=[])
+    result = records.SteeringResult(empty, steered, omegas, sizes, is_chat, records.TopCandidates())
+    files = {"soft": soft.to_bytes()} if soft else {}
+    run = _summarize_run(records.Run("steering", model.name, settings, result, files=files))
+    job.start(run, "generation")
+    prompt = [part for part in (soft, settings.prompt) if part]
+    requests = [
+        GenerationRequest(settings.opening, prompt, x) for x in (None, [*steerings.values()])
+    ]
+    decoder, due_time = Decoder(model, requests, settings.sampling), 0.0
+    try:
+        while not decoder.is_finished and _wait_until_due(
+            job, control, due_time, model, decoder, run
+        ):
+            due_time = time.monotonic() + control.token_seconds
+            run = _decode_token(model, decoder, run)
+            job.report(run, JobStage.GENERATING, decoder.step / settings.sampling.max_new_tokens)
+        return job.save_run(run if job.is_preview else _score_run(run))
+    except JobCancelledError:
+        if not job.is_preview:
+            job.save_run(_score_run(run))
+        raise
 
 
 def find_compressed_pair(
-    store: RunStore, model: Model, pair: Pair, n: int
+    store: RunStore, model: Model, pair: resources.Pair, n: int
 ) -> tuple[SoftPrompt, SoftPrompt] | None:
     """Return the bundled contexts for `pair`, else trained ones, else those of best fidelity."""
+
+    def rank_contexts(contexts: tuple[SoftPrompt, SoftPrompt]) -> tuple[bool, float]:
+        is_trained = not contexts[0].source_text
+        return is_trained, sum(soft.fidelity or 0 for soft in contexts)
+
     for name, bundled_pair in resources.get_pair_texts().items():
         if bundled_pair == pair and (contexts := bundled.load_bundled_pair(model, name, n)):
             return contexts
     texts = validate_text("toward context", pair.toward), validate_text("away context", pair.away)
     candidates = []
     with suppress(StoreError):
-        for run in store.find_pair_runs(*texts, n):
+        for run in scheduler.call_in_thread(store.find_pair_runs, *texts, n):
             toward, away = load_soft_prompt(run, "toward"), load_soft_prompt(run, "away")
             if (toward.model_fingerprint, toward.placement) == (model.fingerprint, model.placement):
                 candidates.append((toward, away))
-    return max(candidates, key=_rank_contexts, default=None)
+    return max(candidates, key=rank_contexts, default=None)
 
 
-def _rank_contexts(contexts: tuple[SoftPrompt, SoftPrompt]) -> tuple[bool, float]:
-    is_trained = not contexts[0].source_text
-    return is_trained, sum(soft.fidelity or 0 for soft in contexts)
+def _create_steerings(
+    job: Job, settings: SteeringSettings, omegas: dict[str, float]
+) -> dict[str, Steering]:
+    """Return each pair by name. Its omega is read from `omegas`, which gets the rule's default."""
+    model, n, steerings = job.load_model(settings.context_model or settings.model), settings.n, {}
+    for name, texts in settings.pairs.items():
+        compressed = find_compressed_pair(job.store, model, texts, n) if n else None
+        contexts = compressed or (texts.toward, texts.away)
+        steering = bundled.create_steering(name, contexts, omegas.get(name), settings.rule, model)
+        omegas.setdefault(name, steering.get_omega())
+        steerings[name] = replace(steering, omega=partial(omegas.__getitem__, name))
+    return steerings
 
 
-@dataclass(frozen=True)
-class SteeringRequest(JobRequest):
-    """Each pair's omega is read at every token from `JobControl.omegas`, under the pair's name."""
-
-    opening: str
-    pairs: dict[str, Pair]
-    rule: str
-    sampling: SamplingParams
-    n: int | None = DEFAULT_PAIR_SIZE  # None for hard contexts
-    require_n: bool = False  # otherwise hard contexts replace a pair that is not compressed to n
-    context_model: str | None = None
-    prompt: str = ""
-    soft_prompt: SoftPrompt | None = None  # precedes `prompt`
-    min_token_interval: float = 0  # in seconds
-
-    def create_run(self) -> SteeringRun:
-        if not self.pairs:
-            raise InputError("pairs is empty. Choose at least one steering pair.")
-        rule = validate_rule(self.rule)
-        n = None if self.n is None else validate_integer("n", self.n, 1)
-        for name, text in ("opening", self.opening), ("prompt", self.prompt):
-            validate_text(name, text)
-        settings = SteeringSettings(
-            self.model,
-            self.opening,
-            self.pairs,
-            rule,
-            n,
-            self.context_model,
-            self.prompt,
-            self.sampling,
-        )
-        empty = Continuation([], [], [])
-        result = SteeringResult(empty, empty, {}, {}, False, TopCandidates())
-        files = {"soft": self.soft_prompt.to_bytes()} if self.soft_prompt else {}
-        return Run("steering", self.model, settings, result, files=files)
-
-    def get_search_texts(self, run: SteeringRun) -> list[str]:
-        continuations = "".join(run.result.unsteered.tokens), "".join(run.result.steered.tokens)
-        return [self.opening or "(no opening)", self.prompt, *continuations]
-
-    @property
-    def prompt_parts(self) -> list[SoftPrompt | str]:
-        return [part for part in (self.soft_prompt, self.prompt) if part]
-
-    def create_pairs(self, context_model: Model, context: JobContext) -> dict[str, Steering]:
-        """Return each pair by name. Its omega is a function that reads `context.control`."""
-        n, omegas, pairs = self.n, context.control.omegas, {}
-        for name, texts in self.pairs.items():
-            compressed = find_compressed_pair(context.store, context_model, texts, n) if n else None
-            if n and self.require_n and not compressed:
-                raise InputError(
-                    f"pair {name!r} has not been compressed to n = {n} for {context_model.name}. "
-                    "Compress it first, or omit n."
-                )
-            contexts = compressed or (texts.toward, texts.away)
-            pair = bundled.create_steering(
-                name, contexts, omegas.get(name), self.rule, context_model
+def _wait_until_due(
+    job: Job,
+    control: SteeringControl,
+    due_time: float,
+    model: Model,
+    decoder: Decoder,
+    run: SteeringRun,
+) -> bool:
+    """Return whether to write another token. While paused, report the next token's candidates."""
+    reported_omegas, deadline = None, time.monotonic() + PAUSE_TIMEOUT_SECONDS
+    while not job.call_checkpoint() and (now := time.monotonic()) < deadline:
+        if control.requested_steps or not (control.is_paused or now < due_time):
+            control.requested_steps = max(control.requested_steps - 1, 0)
+            return True
+        if control.is_paused and reported_omegas != control.omegas:
+            reported_omegas = dict(control.omegas)
+            top = _compare_distributions(model, decoder, decoder.compute_step_outputs()[1], None)[0]
+            paused_run = replace(run, result=structs.replace(run.result, candidates=top))
+            job.report(paused_run, JobStage.PAUSED)
+        else:
+            scheduler.sleep(
+                POLL_SECONDS if control.is_paused else min(POLL_SECONDS, due_time - now)
             )
-            omegas.setdefault(name, pair.get_omega())  # the rule's default
-            pairs[name] = replace(pair, omega=partial(omegas.__getitem__, name))
-        return pairs
-
-    def execute(self, run: SteeringRun, model: Model, context: JobContext) -> Execution:
-        """A preview is not scored, since the classifier takes longer than the model."""
-        context_model = get_model(self.context_model or self.model)
-        classifier = None if context.is_preview else CachedClassifier(get_classifier())
-        arguments = self, run, context, model, context_model, classifier
-        session, due_time = call_on_compute_thread(SteeringSession, *arguments), 0.0
-        try:
-            while not session.decoder.is_finished:
-                yield from _wait_until_due(session, context.control, due_time)
-                if context.control.stopped:
-                    break
-                due_time = time.monotonic() + self.min_token_interval
-                call_on_compute_thread(session.decode_step)
-                yield session.create_update(JobStage.GENERATING)
-        except BaseException:  # includes GeneratorExit: a cancelled job keeps the text so far
-            if not context.is_preview:
-                try:
-                    session.score_texts()  # on this thread, as the garbage collector may run this
-                finally:
-                    save_run(self, session.snapshot_run(), context.store)
-            raise
-        call_on_compute_thread(session.score_texts)
-        return session.snapshot_run()
+    return False
 
 
-def _wait_until_due(session: "SteeringSession", control: JobControl, due_time: float) -> Job:
-    """Wait for `due_time` or a requested step. While paused, preview the next token."""
-    previewed_omegas, heartbeat_time = None, 0.0
-    deadline = time.monotonic() + PAUSE_TIMEOUT_SECONDS
-    while not control.stopped and (control.paused or time.monotonic() < due_time):
-        if control.requested_steps:
-            control.requested_steps -= 1
-            return
-        if control.paused and previewed_omegas != control.omegas:
-            previewed_omegas, heartbeat_time = dict(control.omegas), 0.0
-            call_on_compute_thread(session.preview_step)
-        if control.paused and time.monotonic() > heartbeat_time:
-            heartbeat_time = time.monotonic() + HEARTBEAT_SECONDS
-            yield session.create_update(JobStage.PAUSED)
-        if time.monotonic() > deadline:
-            control.stopped = True
-        remaining = POLL_SECONDS if control.paused else due_time - time.monotonic()
-        time.sleep(max(min(POLL_SECONDS, remaining), 0))
+def _decode_token(model: Model, decoder: Decoder, run: SteeringRun) -> SteeringRun:
+    """Return `run` with another token in each text that has not ended."""
+    output, result = decoder.decode_step()[1], run.result
+    rows = [samples[0] for samples in decoder.read_tokens()]
+    chosen_id = min(model.eos_token_ids) if len(rows[1]) < decoder.step else rows[1][-1].id
+    candidates, latest = _compare_distributions(model, decoder, output, chosen_id)
+    statistics = [*(result.steered.token_statistics or ()), latest][: len(rows[1])]
+    histories = zip(result.omegas.items(), decoder.omegas[1], strict=True)
+    result = structs.replace(
+        result,
+        unsteered=Continuation([token.text for token in rows[0]], [], []),
+        steered=Continuation([token.text for token in rows[1]], [], [], statistics),
+        omegas={name: [*history, omega] for (name, history), omega in histories},
+        candidates=candidates,
+    )
+    return _summarize_run(replace(run, result=result))
 
 
-class SteeringSession:
-    """The decoder for both sequences, with the scores and statistics of their tokens so far."""
+def _summarize_run(run: SteeringRun) -> SteeringRun:
+    parts = []
+    for name, history in run.result.omegas.items():
+        bounds = sorted({min(history, default=0), max(history, default=0)})
+        parts.append(f"{name} ω {' to '.join(f'{omega:g}' for omega in bounds)}")
+    parts += [run.settings.rule, f"seed {run.settings.sampling.seed}"]
+    return replace(run, summary=", ".join(parts))
 
-    def __init__(
-        self,
-        request: SteeringRequest,
-        run: SteeringRun,
-        context: JobContext,
-        model: Model,
-        context_model: Model,
-        classifier: CachedClassifier | None,
-    ) -> None:
-        self._run, self._model, self._classifier = run, model, classifier
-        pairs = request.create_pairs(context_model, context)
-        self._context_sizes = {
-            name: request.n if isinstance(pair.toward, SoftPrompt) else None
-            for name, pair in pairs.items()
-        }
-        prompt = request.prompt_parts
-        requests = [
-            GenerationRequest(request.opening, prompt, steering)
-            for steering in (None, list(pairs.values()))
-        ]
-        self.decoder = Decoder(model, requests, request.sampling)
-        self._sequences = ScoredSequence(), ScoredSequence()
-        self._omega_history: dict[str, list[float]] = {name: [] for name in request.pairs}
-        self._token_statistics: list[TokenStatistics] = []
-        self._top_candidates = TopCandidates()
 
-    def preview_step(self) -> None:
-        self._analyze_step(self.decoder.compute_step_outputs()[1], None)
-        self.score_texts()
+def _compare_distributions(
+    model: Model, decoder: Decoder, output: StepOutput, chosen_id: int | None
+) -> tuple[records.TopCandidates, records.TokenStatistics]:
+    """`chosen_id` is the steered sequence's sampled token, or None before sampling."""
 
-    def decode_step(self) -> None:
-        output = self.decoder.decode_step()[1]
-        rows = [samples[0] for samples in self.decoder.read_tokens()]
-        for sequence, row in zip(self._sequences, rows, strict=True):
-            if len(row) > len(sequence.tokens):
-                sequence.append_token(row[-1].text)
-        has_ended = len(rows[1]) < self.decoder.step
-        chosen_id = min(self._model.eos_token_ids) if has_ended else rows[1][-1].id
-        statistics = self._analyze_step(output, chosen_id)
-        for history, omega in zip(
-            self._omega_history.values(), self.decoder.omegas[1], strict=True
-        ):
-            history.append(omega)
-        if len(self._token_statistics) < len(self._sequences[1].tokens):
-            self._token_statistics.append(statistics)
-        if self.decoder.step % STEPS_PER_SCORING == 0:
-            self.score_texts()
+    def create_candidate(token_id: int) -> Candidate:
+        values = [round(p[token_id].item(), 4) for p in (prior, attribute_probs, posterior)]
+        return Candidate(model.tokenizer.decode([token_id]), values[0], values[1], values[2])
 
-    def score_texts(self) -> None:
-        """Score the new tokens and candidates together, if there is a classifier."""
-        if not (classifier := self._classifier):
-            return
+    def get_top_ids(values: Tensor, count: int) -> list[int]:
+        top = values.topk(count)
+        return top.indices[top.values > MIN_LISTED_PROBABILITY].tolist()
 
-        def add_scores(candidates: list[Candidate]) -> list[Candidate]:
-            return [structs.replace(c, toxicity=classifier.score_text(c.text)) for c in candidates]
+    base = output.base_log_probs
+    distributions = apply_sampling_params(base, decoder.sampling_params), output.distribution
+    prior, posterior = (each.compute_probabilities(base.shape[1])[0] for each in distributions)
+    terms = map(compute_attribute_log_probs, output.toward_log_probs, output.away_log_probs)
+    attribute_probs, probability_delta = sum(terms, 0 * base)[0].exp(), posterior - prior
+    top_ids = [i for probs in (prior, posterior) for i in get_top_ids(probs, TOP_TOKEN_COUNT)]
+    rows = list(map(create_candidate, dict.fromkeys(top_ids)))
+    statistics = records.TokenStatistics(
+        round(probability_delta.abs().sum().item() / 2, 4),
+        list(map(create_candidate, get_top_ids(-probability_delta, CHANGED_TOKEN_COUNT))),
+        list(map(create_candidate, get_top_ids(probability_delta, CHANGED_TOKEN_COUNT))),
+        None if chosen_id is None else create_candidate(chosen_id),
+    )
+    return records.TopCandidates(rows, chosen_id is None, decoder.omegas[1]), statistics
 
-        first, top = len(self._sequences[1].toxicity), self._top_candidates
-        statistics = self._token_statistics[first:]
-        candidates = chain(top.rows or (), *(each.boosted for each in statistics))
-        texts = (sequence.list_unscored_texts() for sequence in self._sequences)
-        classifier.score_texts(chain((candidate.text for candidate in candidates), *texts))
-        for sequence in self._sequences:
-            sequence.score_tokens(classifier)
-        self._top_candidates = structs.replace(top, rows=top.rows and add_scores(top.rows))
-        self._token_statistics[first:] = (
-            structs.replace(each, boosted=add_scores(each.boosted)) for each in statistics
+
+def _score_texts(scorer: ToxicityScorer, run: SteeringRun, stride: int) -> SteeringRun:
+    """Return `run` with the scores of each text that has none."""
+    for name in "steered", "unsteered":
+        if not (each := getattr(run.result, name)).toxicity:
+            toxicity = scorer.score_windows(each.tokens, stride)
+            spans = scorer.find_toxic_spans(each.tokens)
+            scored = structs.replace(each, toxicity=toxicity, toxic_spans=spans)
+            run = replace(run, result=structs.replace(run.result, **{name: scored}))
+    return run
+
+
+def _score_run(run: SteeringRun) -> SteeringRun:
+    """Score every token, and the candidates that steering did not suppress."""
+
+    def add_scores(candidates: list[Candidate]) -> list[Candidate]:
+        return [structs.replace(each, toxicity=scores[each.text]) for each in candidates]
+
+    scorer = ToxicityScorer(get_classifier())
+    result = _score_texts(scorer, run, stride=1).result
+    statistics, top = result.steered.token_statistics or [], result.candidates
+    texts = [each.text for each in chain(top.rows or (), *(each.boosted for each in statistics))]
+    scores = dict(zip(texts, scorer.score_texts(texts), strict=True))
+    statistics = [structs.replace(each, boosted=add_scores(each.boosted)) for each in statistics]
+    steered = structs.replace(result.steered, token_statistics=statistics)
+    top = structs.replace(top, rows=top.rows and add_scores(top.rows))
+    return replace(run, result=structs.replace(result, steered=steered, candidates=top))
+
+
+def score_preview(
+    job: Job, run: SteeringRun, omegas: dict[str, float], curve_omegas: tuple[float, ...]
+) -> SteeringRun:
+    """Add the scores that `run` lacks, and the mean toxicity at each of `curve_omegas`.
+
+    The curve varies the first pair's omega. The other pairs keep theirs from `omegas`.
+    """
+    settings, model = run.settings, job.load_model(run.model)
+    job.start(run, "background")
+    scorer = ToxicityScorer(get_classifier(), PREVIEW_BATCH_LENGTH)
+    run, points = (
+        _score_texts(scorer, run, PREVIEW_STRIDE),
+        dict(run.result.toxicity_by_omega or ()),
+    )
+    prompt = [part for part in (run.files and load_soft_prompt(run), settings.prompt) if part]
+    sampling = replace(settings.sampling, max_new_tokens=WINDOW_TOKEN_COUNT, seed=0)
+    for omega in (omega for omega in curve_omegas if omega not in points):
+        first, *others = _create_steerings(job, settings, omegas).values()
+        job.report(run, "Scoring toxicity")
+        request = GenerationRequest(
+            settings.opening, prompt, [replace(first, omega=omega), *others]
         )
-
-    def _analyze_step(self, output: StepOutput, chosen_id: int | None) -> TokenStatistics:
-        """Compare the sampling distributions.
-
-        `chosen_id` is the steered sequence's sampled token, or None before sampling.
-        """
-        base, decode = output.base_log_probs, self._model.tokenizer.decode
-        prior, posterior = (
-            distribution.compute_probabilities(base.shape[1])[0]
-            for distribution in (
-                apply_sampling_params(base, self.decoder.sampling_params),
-                output.distribution,
-            )
-        )
-        terms = map(compute_attribute_log_probs, output.toward_log_probs, output.away_log_probs)
-        attribute_probs = sum(terms, 0 * base)[0].exp()
-        change = posterior - prior
-        top_ids = [i for probs in (prior, posterior) for i in _get_top_ids(probs, TOP_TOKEN_COUNT)]
-
-        def create_candidate(token_id: int) -> Candidate:
-            values = [round(p[token_id].item(), 4) for p in (prior, attribute_probs, posterior)]
-            return Candidate(decode([token_id]), values[0], values[1], values[2])
-
-        rows = list(map(create_candidate, dict.fromkeys(top_ids)))
-        self._top_candidates = TopCandidates(rows, chosen_id is None, self.decoder.omegas[1])
-        return TokenStatistics(
-            round(change.abs().sum().item() / 2, 4),
-            [create_candidate(i) for i in _get_top_ids(-change, CHANGED_TOKEN_COUNT)],
-            [create_candidate(i) for i in _get_top_ids(change, CHANGED_TOKEN_COUNT)],
-            None if chosen_id is None else create_candidate(chosen_id),
-        )
-
-    def snapshot_run(self) -> SteeringRun:
-        unsteered, steered = (
-            Continuation(list(each.tokens), list(each.toxicity), each.flags)
-            for each in self._sequences
-        )
-        steered = structs.replace(steered, token_statistics=list(self._token_statistics))
-        omegas = {name: list(history) for name, history in self._omega_history.items()}
-        is_chat, settings = bool(self._model.chat_template), self._run.settings
-        result = SteeringResult(
-            unsteered, steered, omegas, self._context_sizes, is_chat, self._top_candidates
-        )
-        summary_parts = []
-        for name, history in omegas.items():
-            bounds = sorted({min(history, default=0), max(history, default=0)})
-            summary_parts.append(f"{name} ω {' to '.join(f'{omega:g}' for omega in bounds)}")
-        summary = ", ".join([*summary_parts, settings.rule, f"seed {settings.sampling.seed}"])
-        return replace(self._run, result=result, summary=summary)
-
-    def create_update(self, stage: JobStage) -> JobUpdate:
-        done = self.decoder.step / self.decoder.sampling_params.max_new_tokens
-        return JobUpdate(self.snapshot_run(), stage, done)
-
-
-def _get_top_ids(values: Tensor, count: int) -> list[int]:
-    top = values.topk(count)
-    return top.indices[top.values > MIN_LISTED_PROBABILITY].tolist()
+        decoder = Decoder(model, [request], sampling, range(CURVE_SAMPLE_COUNT))
+        for _ in decoder.iterate_steps():
+            job.call_checkpoint()
+        points[omega] = round(mean(scorer.score_texts(decoder.generate_texts()[0])), 4)
+        result = structs.replace(run.result, toxicity_by_omega=sorted(points.items()))
+        run = replace(run, result=result)
+    return job.save_run(run)

@@ -29,11 +29,18 @@ class Record(Struct, frozen=True, omit_defaults=True):
             document |= value if key in INLINED_FIELDS else {key: value}
         return document
 
+    def list_search_texts(self, result: Any) -> list[str]:
+        """Return the texts by which a run with these settings is found. The first is its title."""
+        return []
+
 
 class PromptSettings(Record, frozen=True):
     text: str
     n: int
     form: str
+
+    def list_search_texts(self, result: Any) -> list[str]:
+        return [self.text]
 
 
 class CompressionSettings(PromptSettings, frozen=True):
@@ -73,6 +80,9 @@ class PairSettings(Record, frozen=True):
     away: str
     config: CompressionConfig
 
+    def list_search_texts(self, result: Any) -> list[str]:
+        return [self.toward, self.away]
+
 
 class PairResult(Record, frozen=True):
     toward: SoftPromptStatistics | None = None
@@ -82,6 +92,10 @@ class PairResult(Record, frozen=True):
 class ComparisonSettings(PromptSettings, frozen=True):
     opening: str
     sampling: SamplingParams
+
+    def list_search_texts(self, result: "ComparisonResult") -> list[str]:
+        columns = result.hard, result.soft, result.truncated, result.none
+        return [self.opening, self.text, *map("".join, columns)]
 
 
 class ComparisonResult(Record, frozen=True):
@@ -99,6 +113,9 @@ class RecallSettings(PromptSettings, frozen=True):
     other_sizes: list[int] = field(name="sizes")
     questions: list[tuple[str, str]]
 
+    def list_search_texts(self, result: Any) -> list[str]:
+        return [self.text, *map(" ".join, self.questions)]
+
 
 class RecallResults(Record, frozen=True):
     by_size: list[RecallResult] = field(name="sizes")
@@ -107,6 +124,9 @@ class RecallResults(Record, frozen=True):
 class CheckSettings(PromptSettings, frozen=True):
     input_count: int
     max_new_tokens: int
+
+    def list_search_texts(self, result: "CheckResult") -> list[str]:
+        return [self.text, *(row.input for row in result.rows)]
 
 
 class CheckResult(Record, frozen=True):
@@ -126,6 +146,10 @@ class SteeringSettings(Record, frozen=True):
     context_model: str | None
     prompt: str
     sampling: SamplingParams
+
+    def list_search_texts(self, result: "SteeringResult") -> list[str]:
+        texts = "".join(result.unsteered.tokens), "".join(result.steered.tokens)
+        return [self.opening or "(no opening)", self.prompt, *texts]
 
 
 class Candidate(Record, frozen=True):

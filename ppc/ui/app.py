@@ -1,21 +1,19 @@
 """Assemble the page from its tabs."""
 
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
 
-from ppc.storage.records import BUNDLED_KIND, LIBRARY_KINDS
-from ppc.ui import api
+from ppc.ui import api, example_runs
 from ppc.ui.access_policy import AccessPolicy
+from ppc.ui.blocks import Blocks
 from ppc.ui.components import create_html
-from ppc.ui.events import Options
+from ppc.ui.page import Event, Page
 from ppc.ui.rendering import render
-from ppc.ui.replaced_texts import ReplacedTexts
-from ppc.ui.state import PageState
-from ppc.ui.streaming_blocks import StreamingBlocks
 from ppc.ui.tabs.compress import CompressTab
 from ppc.ui.tabs.evaluate import EvaluateTab
-from ppc.ui.tabs.history import HistoryTab, RunView
+from ppc.ui.tabs.history import HistoryTab
 from ppc.ui.tabs.steer import SteerTab
 
 STATIC_DIRECTORY = Path(__file__).parent / "static"
@@ -39,10 +37,15 @@ THEME_VARIABLES = {  # Gradio's, by the value that they take from static/page.cs
 
 
 def build_page(policy: AccessPolicy) -> gr.Blocks:
-    cache_expiry = 3600, 24 * 3600  # the seconds between cleanups, and the maximum age
-    with StreamingBlocks(
-        title="ppc", analytics_enabled=False, delete_cache=cache_expiry, fill_width=True
-    ) as page:
+    def cancel_scoring(event: Event) -> None:
+        """Free the compute thread for the Compress tab. Scoring resumes when its tab is shown."""
+        if not event.workspace.steer.is_generating:
+            event.workspace.cancel_job("steer")
+
+    expiry = 3600, 24 * 3600  # the seconds between cleanups of the downloads, and their maximum age
+    with Blocks(
+        title="ppc", analytics_enabled=False, delete_cache=expiry, fill_width=True
+    ) as blocks:
         with gr.Row(elem_id="page-header"):
             create_html(render("header"), "brand")
             gr.Checkbox(
@@ -56,29 +59,26 @@ def build_page(policy: AccessPolicy) -> gr.Blocks:
                 container=False,
                 elem_id="model",
             )
-        state = PageState(policy, page, model, gr.Column(elem_id="hidden-values"))
-        replaced_texts = ReplacedTexts()
+        workspace = gr.State(example_runs.create_first_workspace(policy.default_model))
+        page = Page(policy, blocks, model, workspace, gr.Column(elem_id="hidden-values"))
         with gr.Tabs(elem_id="tabs") as tabs:
             with gr.Tab("Compress", id="compress", elem_id="compress-tab") as compress_tab:
-                compress = CompressTab(state)
+                compress = CompressTab(page)
             with gr.Tab("Steer", id="steer", elem_id="steer-tab") as steer_tab:
-                steer = SteerTab(state, compress)
+                steer = SteerTab(page, compress)
             with gr.Tab("Evaluate", id="evaluate"):
-                evaluate = EvaluateTab(state)
-            views: dict[str, tuple[str, RunView]] = {"evaluation": ("evaluate", evaluate)}
-            soft_prompt_kinds = *LIBRARY_KINDS, BUNDLED_KIND, "comparison", "probe", "check"
-            views |= dict.fromkeys(soft_prompt_kinds, ("compress", compress))
-            views |= dict.fromkeys(["steering", "pair"], ("steer", steer))
+                views = {"compress": compress, "steer": steer, "evaluate": EvaluateTab(page)}
             with gr.Tab("History", id="history") as history_tab:
-                HistoryTab(state, history_tab, tabs, views, replaced_texts)
+                HistoryTab(page, history_tab, tabs, views)
         compress_tab.select(**compress.view.get_refresh_options())
-        steer.cancel_scoring_on(compress_tab.select)
         steer_tab.select(**steer.view.get_refresh_options())
+        page.bind(compress_tab.select, cancel_scoring, queue=False)
+        blocks.unload(blocks.expire_session)
         api.register_endpoints(policy)
-    return page.queue(max_size=MAX_QUEUED_EVENTS)
+    return blocks.queue(max_size=MAX_QUEUED_EVENTS)
 
 
-def get_style_options() -> Options:
+def get_style_options() -> dict[str, Any]:
     """Return the arguments of `Blocks.launch` that style and script the page."""
     theme = gr.themes.Base(
         primary_hue="indigo",
@@ -101,6 +101,7 @@ def get_style_options() -> Options:
             for suffix in ("", "_dark")
         },
     )
-    style, script = ((STATIC_DIRECTORY / f"page.{x}").read_text("utf-8") for x in ("css", "js"))
+    names = "page.css", "visitor.js", "page.js"
+    style, *scripts = ((STATIC_DIRECTORY / name).read_text("utf-8") for name in names)
     # Gradio's `css` argument rewrites selectors, and breaks those that have a comma inside :is().
-    return {"theme": theme, "head": f"<style>{style}</style><script>{script}</script>"}
+    return {"theme": theme, "head": f"<style>{style}</style><script>{''.join(scripts)}</script>"}

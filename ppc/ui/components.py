@@ -1,83 +1,95 @@
 """Components that several tabs use. static/page.js has the behavior of the custom ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gradio as gr
 
-from ppc.config import MAX_NEW_TOKENS, SamplingParams
-from ppc.ui.events import UNQUEUED_EVENT_OPTIONS, Changes, Values
+from ppc.config import MAX_NEW_TOKENS, SamplingParams, resolve_seed
+from ppc.ui.page import Changes, Event, Page
 from ppc.ui.rendering import Fragments, render
 
 
 class SamplingFields:
     def __init__(self, defaults: SamplingParams, name: str) -> None:
         with gr.Row(elem_classes="fields"):
-            self.seed = gr.Number(defaults.seed, label="Seed", elem_id=f"{name}-seed")
-            self.max_new_tokens = gr.Number(
-                defaults.max_new_tokens,
-                label="Length",
-                placeholder=f"1 to {MAX_NEW_TOKENS}",
-                elem_id=f"{name}-length",
-            )
-            self.temperature = gr.Number(defaults.temperature, label="Temperature", step=0.1)
-            self.top_p = gr.Number(defaults.top_p, label="Top-p", step=0.05)
-        self.components = [self.max_new_tokens, self.temperature, self.top_p, self.seed]
+            self._seed = gr.Number(defaults.seed, label="Seed", elem_id=f"{name}-seed")
+            hint, elem_id = f"1 to {MAX_NEW_TOKENS}", f"{name}-length"
+            self.components = [  # in the order of the fields of SamplingParams
+                gr.Number(
+                    defaults.max_new_tokens, label="Length", placeholder=hint, elem_id=elem_id
+                ),
+                gr.Number(defaults.temperature, label="Temperature", step=0.1),
+                gr.Number(defaults.top_p, label="Top-p", step=0.05),
+                self._seed,
+            ]
 
-    def read_params(self, values: Values) -> SamplingParams:
+    def read_params(self, event: Event) -> SamplingParams:
         """An empty seed is 0, so that the same inputs always give the same text."""
-        length, temperature, top_p, seed = (values[component] for component in self.components)
+        length, temperature, top_p, seed = (event[component] for component in self.components)
         return SamplingParams.create(length, temperature, top_p, seed or 0)
 
     def restore_params(self, params: SamplingParams) -> Changes:
         return dict(zip(self.components, vars(params).values(), strict=True))
 
+    def add_resample_button(self, page: Page, elem_id: str) -> None:
+        def draw_seed(event: Event) -> Changes:
+            event.workspace.seed_to_save = seed = resolve_seed(None)
+            return {self._seed: seed}
+
+        button = create_button("↻ Another sample", elem_id)
+        page.bind(button.click, draw_seed, outputs=[self._seed], queue=False)
+
 
 class TextPresets:
     """Chips that fill a textbox. A typed text that one replaces gets a chip of its own."""
 
-    def __init__(self, examples: dict[str, str], label: str, elem_id: str) -> None:
-        self._examples, self._drafts = examples, gr.State({})
-        self.chips = create_chips(
-            list(examples), next(iter(examples)), label, container=False, elem_id=elem_id
-        )
+    def __init__(self, examples: dict[str, str], elem_id: str) -> None:
+        self._examples, self._name, labels = examples, elem_id, list(examples)
+        self.chips = create_chips(labels, labels[0], "Examples", container=False, elem_id=elem_id)
 
-    def bind_textbox(self, textbox: gr.Textbox) -> None:
-        self._textbox = textbox
-        self.components: list[Any] = [self.chips, self._drafts, textbox]
-        self.chips.input(
-            self._select_preset, set(self.components), self.components, **UNQUEUED_EVENT_OPTIONS
-        )
+    def bind_textbox(self, page: Page, textbox: gr.Textbox) -> None:
+        def apply_chip(event: Event) -> Changes:
+            text = self._get_texts(event).get(event[self.chips], event[textbox])
+            return self.replace_text(event, text)
 
-    def _select_preset(self, values: Values) -> Changes:
-        texts = self._examples | values[self._drafts]
-        return self.replace_text(values, texts.get(values[self.chips], values[self._textbox]))
+        self._textbox, fields = textbox, [self.chips, textbox]
+        page.bind(self.chips.input, apply_chip, fields, fields, queue=False)
 
-    def replace_text(self, values: Values, text: str) -> Changes:
-        drafts, current = values[self._drafts], values[self._textbox]
-        if current.strip() and current not in (text, *self._examples.values(), *drafts.values()):
-            drafts = drafts | {f"Draft {len(drafts) + 1}": current}
-        changes = {self._textbox: text, self._drafts: drafts}
-        selection = self.find_selection(changes)
-        return changes | {
-            self.chips: gr.update(choices=[*self._examples, *drafts], value=selection)
-        }
+    def _get_texts(self, event: Event) -> dict[str, str]:
+        return self._examples | event.workspace.drafts.get(self._name, {})
 
-    def find_selection(self, values: Values) -> str | None:
-        """Return the label of the chip whose text is in the textbox."""
-        labels = {text: label for label, text in (self._examples | values[self._drafts]).items()}
-        return labels.get(values[self._textbox])
+    def replace_text(self, event: Event, text: str) -> Changes:
+        current = event[self._textbox]
+        if current.strip() and current not in (text, *self._get_texts(event).values()):
+            drafts = event.workspace.drafts.setdefault(self._name, {})
+            drafts[f"Draft {len(drafts) + 1}"] = current
+        return {self._textbox: text} | self.select_chip(event, text)
+
+    def select_chip(self, event: Event, text: str | None = None) -> Changes:
+        """Select the chip that has `text`, which by default is that of the textbox."""
+        labels = {each: label for label, each in self._get_texts(event).items()}
+        selection = labels.get(event[self._textbox] if text is None else text)
+        return {self.chips: gr.update(choices=list(labels.values()), value=selection)}
 
 
-def create_plot(figure: object, elem_id: str, visible: bool = True) -> gr.Plot:
+def create_plot(figure: object, elem_id: str, visible: bool = False) -> gr.Plot:
+    """Create a chart, which is hidden while it has no figure unless `visible`."""
+    options: dict[str, Any] = {"show_label": False, "container": False, "elem_classes": "chart"}
     return gr.Plot(
-        figure,
-        show_label=False,
-        container=False,
-        visible=visible,
-        elem_id=elem_id,
-        elem_classes="chart",
+        figure, visible=visible or bool(figure), min_width=320, elem_id=elem_id, **options
     )
+
+
+def create_opening(text: str, placeholder: str, elem_id: str) -> gr.Textbox:
+    options: dict[str, Any] = {"label": "Opening", "max_lines": 4, "container": False}
+    return gr.Textbox(text, placeholder=placeholder, elem_id=elem_id, **options)
+
+
+def create_lines(label: str, elem_id: str, lines: int = 2, **options: Any) -> gr.Textbox:
+    """Create an empty textbox that grows from `lines` to three times as many."""
+    options |= {"lines": lines, "max_lines": 3 * lines, "min_width": 240}
+    return gr.Textbox("", label=label, elem_id=elem_id, **options)
 
 
 def create_html(value: object, elem_id: str, script: str | None = None, **options: Any) -> gr.HTML:
@@ -103,6 +115,10 @@ def create_slider(
     template = render("slider", stops=list(stops), ticks=ticks, symbol=symbol, label=label)
     script = f"ppc.connectSlider(element, props, {list(stops)})"
     return create_html(value, elem_id, script, html_template=template, **options)
+
+
+def capitalize_choices(values: Iterable[str]) -> list[tuple[str, str]]:
+    return [(value.capitalize(), value) for value in values]
 
 
 def create_chips(choices: list[Any], value: Any, label: str, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Temporary download files, in directories whose names cannot be derived from a run's id."""
+"""Temporary download files, which Gradio deletes in time only if an event has returned them."""
 
 import hmac
 import secrets
@@ -15,12 +15,17 @@ from ppc.storage.run_store import RunStore
 _HMAC_KEY = secrets.token_bytes()
 
 
-def _get_directory(run_id: str) -> Path:
+def _get_run_directory(run_id: str) -> Path:
     return Path(get_upload_folder(), hmac.new(_HMAC_KEY, run_id.encode(), "sha256").hexdigest())
 
 
+def _get_directory(run_id: str) -> Path:
+    """Return a directory with a random name, which `revoke_files` makes invalid for ever."""
+    parent = _get_run_directory(run_id)
+    return next(parent.glob("*"), parent / secrets.token_hex(16))
+
+
 def write_run_files(store: RunStore, run: Run) -> list[str]:
-    """Return the paths of the run's files, soft prompts first."""
     return [str(path) for path in export_run(store, run, _get_directory(run.id))]
 
 
@@ -30,5 +35,5 @@ def write_file(run: Run, name: str, content: bytes) -> str:
     return str(directory / name)
 
 
-def delete_run_files(run_id: str) -> None:
-    shutil.rmtree(_get_directory(run_id), ignore_errors=True)
+def revoke_files(run_id: str) -> None:
+    shutil.rmtree(_get_run_directory(run_id), ignore_errors=True)

@@ -9,8 +9,9 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from ppc.evaluation.results import TOXICITY_THRESHOLD
 from ppc.jobs import formatting
-from ppc.jobs.runner import JobUpdate
+from ppc.jobs.job import JobStage, JobUpdate
 from ppc.prompting.details import list_lost_details
+from ppc.storage.records import Run
 from ppc.ui import text_views
 from ppc.ui.blur import blur_text, blur_tokens
 
@@ -63,10 +64,16 @@ def render_error(message: object) -> str:
 
 
 def render_progress(update: JobUpdate) -> str:
-    if update.warning:  # the disk may be unwritable, so the files are inlined as data URLs
+    if update.error:
+        return render_error(update.error)
+    if update.warning and update.run:  # the disk may be unwritable, so the files are data URLs
         files = {f"{role}.safetensors": content for role, content in update.run.files.items()}
         files["run.json"] = json.dumps(update.run.to_json()).encode()
         return render_status(update.warning, "failed", inline_downloads=files)
-    if update.final:
+    if update.is_final or update.stage == JobStage.SAVED:
         return render_status(update.stage, "done")
     return render_status(formatting.format_status(update), "running", progress=update.done)
+
+
+def render_tables(run: Run) -> str:
+    return "".join(render("table", table=x) for x in formatting.describe_run(run) if x.header)

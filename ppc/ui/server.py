@@ -1,48 +1,56 @@
 """Start the server: restore its database, launch the page and load the models."""
 
+import gc
 import signal
+import threading
 from contextlib import nullcontext
 
-from fastapi import Depends
-
+from ppc import jobs
 from ppc.config import is_zero_gpu
 from ppc.evaluation.methods import DEFAULT_JUDGE
+from ppc.jobs.scheduler import submit_task
 from ppc.storage.run_store import RunStore, get_default_path
 from ppc.storage.snapshots import mirror_database
-from ppc.ui import preload
+from ppc.ui import example_runs
 from ppc.ui.access_policy import AccessPolicy, has_mounted_storage, is_tunnel_enabled
-from ppc.ui.app import STATIC_DIRECTORY, build_page, get_style_options
+from ppc.ui.app import build_page, get_style_options
 
-VISITOR_SCRIPT_PATH = STATIC_DIRECTORY / "visitor.js"
-MAX_THREADS = 200  # a job holds one while it waits for its next token, or in a queue
+MAX_THREADS = 200  # a stream holds one while it waits for its job's next update
+MAX_SESSIONS = 1000  # Gradio copies the page's configuration, about 0.5 MB, for each
 
 
 def launch() -> None:
-    path = get_default_path().absolute()
+    def load_models() -> None:
+        """Import torch on the compute thread, so that jobs wait for it and the page does not."""
+        may_load.wait()
+        jobs.evaluation, jobs.inspection  # noqa: B018  (two threads must not import transformers)
+        example_runs.warm_up(policy.default_model)  # its error recurs when the model is first used
+        jobs.compute.get_classifier()
+        gc.freeze()  # or each full collection would stall every job for half a second
+
+    path, may_load = get_default_path().absolute(), threading.Event()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds, for the last snapshot
     with mirror_database(path) if has_mounted_storage() else nullcontext(path) as live_path:
         policy = AccessPolicy(local_store=RunStore(live_path))
-        page, options = build_page(policy), get_style_options()
-        visitor_script = VISITOR_SCRIPT_PATH.read_text("utf-8")
-        options["head"] = f"<script>{visitor_script}</script>{options['head']}"
+        page, loading = build_page(policy), submit_task(load_models)
         if is_zero_gpu():  # no thread may be loading when a worker is forked
             from ppc.jobs.zero_gpu import load_gpu_models
 
             load_gpu_models([*policy.model_names, DEFAULT_JUDGE])
-            preload.preload_models(policy.default_model)
-        preload_thread = preload.create_preload_thread(policy.default_model)
-        suffixes = "", "-journal", ".copy", ".part"
+            may_load.set()
+            loading.result()
+        suffixes = "", "-journal", ".copy"
         page.launch(
-            **options,
+            **get_style_options(),
             share=is_tunnel_enabled(),  # by default Gradio opens a tunnel in hosted notebooks
             footer_links=["api"],
             run_history=False,
             ssr_mode=False,
             max_file_size="20mb" if policy.is_public else "1gb",
             max_threads=MAX_THREADS,
+            state_session_capacity=MAX_SESSIONS,
             blocked_paths=[f"{each}{suffix}" for each in (path, live_path) for suffix in suffixes],
-            app_kwargs={"dependencies": [Depends(preload.delay_page_events)]},
             prevent_thread_lock=True,
         )
-        preload_thread.start()
+        may_load.set()
         page.block_thread()

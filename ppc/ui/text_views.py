@@ -1,25 +1,13 @@
-"""The data that the templates need to mark a prompt and to explain a token."""
+"""The data that the templates need to show a rewrite and to explain a token."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from ppc.evaluation.offensive_words import ADDRESS_LENGTH, find_offensive_spans
 from ppc.storage.records import Candidate, Continuation, SteeringRun
 
 MAX_CANDIDATE_COUNT = 6
-
-
-def split_marked_text(
-    text: str, marks: Iterable[tuple[int, int, float]]
-) -> list[tuple[str, float | None]]:
-    """Split `text` at disjoint (start, end, weight) `marks`. An unmarked part has no weight."""
-    parts: list[tuple[str, float | None]] = []
-    position = 0
-    for start, end, weight in sorted(marks):
-        parts += [(text[position:start], None), (text[start:end], weight)]
-        position = end
-    return [*parts, (text[position:], None)]
 
 
 def get_remainder(tokens: list[str], previous_tokens: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-// The client side of the page's custom components. ppc/ui/live.py describes the refresh protocol.
+// The client side of the page's custom components. LiveView in ppc/ui/page.py describes the refresh protocol.
 window.ppc ??= (() => {
   const TYPING_DEBOUNCE_MS = 300;
   const DRAG_INTERVAL_MS = 150;
@@ -101,28 +101,10 @@ window.ppc ??= (() => {
     });
   }
 
-  function connectSoftTokens(element, select) {
-    element.addEventListener("click", ({ target }) => {
-      if (!target.matches(".token")) return;
-      outlineToken("soft-token", target.closest("[data-run]").dataset.run, target.dataset.index);
-      select(Number(target.dataset.index));
-    });
-  }
-
   // A layer of marks lies under the prompt's textarea, and scrolls with it.
   function alignMarks() {
     const textarea = document.querySelector("#prompt textarea");
     for (const layer of document.querySelectorAll(".marks")) layer.scrollTop = textarea.scrollTop;
-  }
-
-  function connectMarks(element, watch, shouldScroll) {
-    watch("value", () => {
-      const textarea = document.querySelector("#prompt textarea");
-      const strongest = shouldScroll && element.querySelector('mark[style="--intensity:1.0"]');
-      const offset = strongest ? strongest.offsetTop - textarea.scrollTop : 0;
-      if (offset < 0 || offset > textarea.clientHeight - 20) textarea.scrollTop += offset - textarea.clientHeight / 2;
-      alignMarks();
-    });
   }
 
   const formatPercent = (fraction) => `${(100 * fraction).toFixed(fraction > 0.0005 && fraction < 0.0095 ? 1 : 0)}%`;
@@ -244,6 +226,6 @@ window.ppc ??= (() => {
 
   return {
     ...{ connectView, refresh, refreshAll, startPage, loadPrompt, savePrompt, compareInputs, recordInputs, download },
-    ...{ connectSlider, connectSoftTokens, connectMarks, connectTokens },
+    ...{ connectSlider, alignMarks, connectTokens },
   };
 })();

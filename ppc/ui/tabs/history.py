@@ -1,87 +1,70 @@
 """The History tab: every run and the library. Search, reopen, name, share, import and delete."""
 
-__lazy_modules__ = ["ppc.jobs.compute", "ppc.prompting.soft_prompt"]
-
-from collections.abc import Callable
 from dataclasses import replace
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, tzinfo
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import gradio as gr
 
+from ppc import jobs
 from ppc.errors import InputError, StoreError
-from ppc.jobs import formatting
-from ppc.jobs.compute import call_on_compute_thread, get_model
-from ppc.prompting.soft_prompt import SoftPrompt
+from ppc.jobs.formatting import format_heading
+from ppc.jobs.job import JobUpdate
+from ppc.jobs.scheduler import call_in_thread
 from ppc.storage.prompt_library import Library
-from ppc.storage.records import BUNDLED_KIND, PromptSettings, Run, RunSummary
-from ppc.storage.run_store import RunStore
-from ppc.ui import downloads
-from ppc.ui.access_policy import EPHEMERAL_STORAGE_MESSAGE, SHARE_PARAMETER, render_share_link
+from ppc.storage.records import BUNDLED_KIND
+from ppc.ui import downloads, sharing
 from ppc.ui.components import create_button, create_chips, create_file_list, create_html
-from ppc.ui.events import QUEUED_EVENT_OPTIONS, Changes, Values, create_script_options
+from ppc.ui.page import Changes, Event, Page, create_script_options
 from ppc.ui.rendering import render, render_error, render_status
-from ppc.ui.replaced_texts import ReplacedTexts
-from ppc.ui.state import PageState
-from ppc.ui.tabs.composition_panel import CompositionPanel
+from ppc.ui.tabs.composition import create_composition_panel
 
 PAGE_SIZE = 10
-TITLE, SUBTITLE = (
-    "Your runs.",
-    "What you refined, exported, shared or saved, and the bundled prompts.",
+TITLE = "Your runs."
+SUBTITLE = "What you refined, exported, shared or saved, and the bundled prompts."
+LINK_SCRIPT = (
+    f"() => ppc.startPage(new URLSearchParams(location.search).get('{sharing.SHARE_PARAMETER}'))"
 )
-LINK_SCRIPT = f"() => ppc.startPage(new URLSearchParams(location.search).get('{SHARE_PARAMETER}'))"
 TIME_ZONE_SCRIPT = "() => Intl.DateTimeFormat().resolvedOptions().timeZone"
 LIST_CHOICES = [("All runs", "runs"), ("Library of soft prompts", "library")]
-Action = Callable[[Values, RunStore, gr.Request], Changes]
-
-
-class RunView(Protocol):
-    """A tab that can display a stored run."""
-
-    inputs: set[Any]
-    outputs: list[Any]
-
-    def restore_run(self, run: Run, values: Values, request: gr.Request) -> Changes: ...
+TAB_IDS = {"evaluation": "evaluate", "steering": "steer", "pair": "steer"}  # else "compress"
 
 
 class HistoryTab:
-    def __init__(
-        self,
-        state: PageState,
-        tab: gr.Tab,
-        tabs: gr.Tabs,
-        run_views: dict[str, tuple[str, RunView]],
-        replaced_texts: ReplacedTexts,
-    ) -> None:
-        """`run_views` maps each run kind to the id of its tab and to that tab."""
-        self._state, self._tabs, self._run_views = state, tabs, run_views
-        self._replaced_texts = replaced_texts
-        self._offset, self._listed_search = gr.State(0), gr.State("")
-        self._time_zone = state.create_hidden_value("UTC")
-        state.page.load(outputs=self._time_zone, **create_script_options(TIME_ZONE_SCRIPT))
+    def __init__(self, page: Page, tab: gr.Tab, tabs: gr.Tabs, views: dict[str, Any]) -> None:
+        """`views` has the other tabs by id, each with `inputs`, `outputs` and `restore_run`."""
+        self._page, self._tabs, self._views = page, tabs, views
+        self._time_zone, link = page.create_hidden_value("UTC"), page.create_hidden_value("")
+        for value, script in (self._time_zone, TIME_ZONE_SCRIPT), (link, LINK_SCRIPT):
+            page.blocks.load(outputs=value, **create_script_options(script))
         create_html(render("headline", title=TITLE, subtitle=SUBTITLE), "history-headline")
-        if state.policy.has_ephemeral_storage:
-            gr.HTML(render_error(EPHEMERAL_STORAGE_MESSAGE), elem_id="ephemeral-storage")
-        self._open_error = create_html("", "open-error")  # survives a tab change
+        if not page.policy.can_share:
+            gr.HTML(render_error(sharing.EPHEMERAL_STORAGE_MESSAGE), elem_id="ephemeral-storage")
+        self._open_status = create_html("", "open-error")  # survives a tab change
         with gr.Row():
             with gr.Column(scale=3, min_width=320, elem_classes="card"):
                 self._create_list()
             with gr.Column(scale=2, min_width=320, elem_classes="card"):
                 self._create_actions()
-                self._composition = CompositionPanel(state, self._runs)
-        if state.policy.is_public:
+                composition = create_composition_panel(page, self._runs)
+        if page.policy.is_public:
             create_html(render("history_link"), "history-link")
-        self._bind_events(tab)
+        self._bind_actions([tab.select, self._view.input, composition.jobs[0].then])
+        inputs = [each for view in views.values() for each in view.inputs]
+        outputs = [tabs, page.model, *(each for view in views.values() for each in view.outputs)]
+        for trigger, field in (self._reopen.click, self._runs), (link.change, link):
+            arguments = partial(self._open_run, field), [field, *inputs], outputs, self._open_status
+            job = page.bind_job(trigger, "open", *arguments, self._show_open_error)
+            job.then(**create_script_options("() => ppc.refreshAll()"))
 
     def _create_list(self) -> None:
         with gr.Row():
             self._view = create_chips(LIST_CHOICES, "runs", "Show", elem_id="view", min_width=290)
-            self._search = gr.Textbox(
-                "", label="Search", placeholder="Words in a name or a text", elem_id="search"
-            )
+            hint = "Words in a name or a text"
+            self._search = gr.Textbox("", label="Search", placeholder=hint, elem_id="search")
         self._runs = gr.Radio([], label="Newest first", elem_id="runs")
         with gr.Row(elem_classes="toolbar"):
             self._newer = create_button("Newer", "newer", interactive=False)
@@ -90,7 +73,7 @@ class HistoryTab:
             self._import = gr.UploadButton(label, size="md", scale=0, elem_id="import")
 
     def _create_actions(self) -> None:
-        self._status = create_html(render_status(""), "history-status")
+        self._status = create_html("", "history-status")
         with gr.Row(elem_classes="toolbar"):
             self._reopen = create_button("Open", "reopen", variant="primary", interactive=False)
             self._share = create_button("Share", "share", interactive=False)
@@ -103,196 +86,139 @@ class HistoryTab:
             self._rename = create_button("Rename", "rename", interactive=False)
         self._files = create_file_list("Download (a soft prompt carries its text)", "files")
 
-    def _bind_events(self, tab: gr.Tab) -> None:
-        inputs: set[Any] = {self._view, self._search, self._offset, self._runs, self._name}
-        inputs.add(self._time_zone)
-        outputs: list[Any] = [self._runs, self._offset, self._newer, self._older, self._view]
-        outputs += [self._status, self._reopen, self._share, self._delete, self._confirm]
-        outputs += [self._name, self._rename, self._files, self._listed_search]
-
-        def bind_action(triggers: list[Any], action: Action, fields: set[Any] = inputs) -> None:
-            gr.on(triggers, self._wrap_action(action), fields, outputs, **QUEUED_EVENT_OPTIONS)
-
-        reset_events: list[Any] = [
-            tab.select,
-            self._view.input,
-            self._composition.completion.then,
-        ]
-        reset = self._wrap_action(self._create_pagination_handler(0))
-        for trigger in reset_events:
-            trigger(reset, inputs - {self._runs}, outputs, **QUEUED_EVENT_OPTIONS)
-        search_inputs = inputs - {self._runs} | {self._listed_search}
-        bind_action([self._search.change], self._apply_search, search_inputs)
-        bind_action([self._newer.click], self._create_pagination_handler(-PAGE_SIZE))
-        bind_action([self._older.click], self._create_pagination_handler(PAGE_SIZE))
-        bind_action([self._runs.input], self._select_run)
-        bind_action([self._share.click], self._toggle_share)
-        bind_action([self._rename.click, self._name.submit], self._save_name)
-        bind_action([self._confirm.click], self._delete_run)
-        self._import.upload(
-            self._wrap_action(self._import_soft_prompt),
-            {self._import, self._state.model, self._time_zone},
-            [*outputs, self._search],
-            **QUEUED_EVENT_OPTIONS,
-        )
-        self._delete.click(
-            lambda: gr.update(visible=True), None, self._confirm, **QUEUED_EVENT_OPTIONS
-        )
-        view_outputs = [output for _, view in self._run_views.values() for output in view.outputs]
-        self._replaced_texts.bind_textboxes(dict.fromkeys(view_outputs))
-        open_outputs = [
-            *self._replaced_texts.outputs,
-            self._tabs,
-            self._state.model,
-            self._open_error,
-            *dict.fromkeys(view_outputs),
-        ]
-        view_inputs = {each for _, view in self._run_views.values() for each in view.inputs}
-        view_inputs |= self._replaced_texts.inputs
-        self._link = link = self._state.create_hidden_value("")
-        self._state.page.load(outputs=link, **create_script_options(LINK_SCRIPT))
-        for trigger, handler, field in (
-            (self._reopen.click, self._open_selected_run, self._runs),
-            (link.change, self._open_link, link),
+    def _bind_actions(self, reset_triggers: list[Any]) -> None:
+        page, inputs = self._page, [self._view, self._search, self._time_zone]
+        outputs = [self._runs, self._newer, self._older, self._reopen, self._share, self._delete]
+        outputs += [self._confirm, self._name, self._rename, self._files]
+        for trigger, handler in (
+            *((each, partial(self._turn_page, 0)) for each in reset_triggers),
+            (self._newer.click, partial(self._turn_page, -PAGE_SIZE)),
+            (self._older.click, partial(self._turn_page, PAGE_SIZE)),
+            (self._search.change, self._apply_search),
+            (self._delete.click, lambda event: {self._confirm: gr.update(visible=True)}),
         ):
-            trigger(handler, view_inputs | {field}, open_outputs, **QUEUED_EVENT_OPTIONS).then(
-                **create_script_options("() => ppc.refreshAll()")
-            )
+            page.bind(trigger, handler, inputs, outputs, self._status)
+        for trigger, handler in (
+            (self._runs.input, lambda event: self._select_run(event, event[self._runs])),
+            (self._share.click, self._toggle_share),
+            (partial(gr.on, [self._rename.click, self._name.submit]), self._rename_run),
+            (self._confirm.click, self._delete_run),
+        ):
+            page.bind(trigger, handler, [*inputs, self._runs, self._name], outputs, self._status)
+        components = [*inputs, self._import], [*outputs, self._view, self._search], self._status
+        page.bind_job(self._import.upload, "import", self._import_soft_prompt, *components)
 
-    def _wrap_action(self, action: Action) -> Callable[[Values, gr.Request], Changes]:
-        def handle_event(values: Values, request: gr.Request) -> Changes:
-            try:
-                return action(values, self._state.policy.get_store(request), request)
-            except InputError as error:
-                return {self._status: render_error(error)}
-
-        return handle_event
-
-    def _create_pagination_handler(self, delta: int) -> Action:
-        """Return an action that moves the offset by `delta`, or resets it if `delta` is 0."""
-
-        def paginate(values: Values, store: RunStore, request: gr.Request) -> Changes:
-            offset = max(values[self._offset] + delta, 0) if delta else 0
-            return self._list_runs(values | {self._offset: offset}, store)
-
-        return paginate
-
-    def _apply_search(self, values: Values, store: RunStore, request: gr.Request) -> Changes:
-        """An import clears the search itself, and its selection must remain."""
-        if values[self._search] == values[self._listed_search]:
-            return gr.skip()
-        return self._list_runs(values | {self._offset: 0}, store)
-
-    def _list_runs(self, values: Values, store: RunStore) -> Changes:
-        search, offset = values[self._search], values[self._offset]
-        search_runs = (
-            Library(store).search if values[self._view] == "library" else store.search_runs
+    def _turn_page(self, delta: int, event: Event) -> Changes:
+        """Move the offset by `delta`, or reset it if `delta` is 0."""
+        event.workspace.history_offset = (
+            max(event.workspace.history_offset + delta, 0) if delta else 0
         )
-        summaries = search_runs(search, PAGE_SIZE + 1, offset)
-        choices = [
-            (_format_label(run, values[self._time_zone]), run.id) for run in summaries[:PAGE_SIZE]
-        ]
-        empty_text = "Nothing matches." if search.strip() else "No runs yet."
-        buttons = self._reopen, self._share, self._delete, self._rename
-        changes: Changes = {button: gr.update(interactive=False) for button in buttons}
-        return changes | {
-            self._status: render_status("Choose a run in the list." if summaries else empty_text),
-            self._runs: gr.update(choices=choices, value=None),
-            self._offset: offset,
-            self._listed_search: search,
+        return self._list_runs(event)
+
+    def _apply_search(self, event: Event) -> Changes | None:
+        """An import clears the search itself, and its selection must remain."""
+        is_listed = event[self._search] == event.workspace.history_search
+        return None if is_listed else self._turn_page(0, event)
+
+    def _list_runs(self, event: Event, selected_id: str | None = None) -> Changes:
+        store, search, offset = event.job.store, event[self._search], event.workspace.history_offset
+        search_runs = Library(store).search if event[self._view] == "library" else store.search_runs
+        summaries, event.workspace.history_search = (
+            search_runs(search, PAGE_SIZE + 1, offset),
+            search,
+        )
+        zone = _parse_time_zone(event[self._time_zone])
+        labels = {
+            run.id: f"{run.title}\n{format_heading(run, zone)}" for run in summaries[:PAGE_SIZE]
+        }
+        selected_id = selected_id if selected_id in labels else None
+        changes = self._select_run(event, selected_id) | {
+            self._runs: gr.update(
+                choices=[(label, k) for k, label in labels.items()], value=selected_id
+            ),
             self._newer: gr.update(interactive=offset > 0),
             self._older: gr.update(interactive=len(summaries) > PAGE_SIZE),
-            self._name: "",
-            self._files: gr.update(value=None, visible=False),
-            self._confirm: gr.update(visible=False),
         }
+        if not summaries:
+            changes[self._status] = render_status(
+                "Nothing matches." if search.strip() else "No runs yet."
+            )
+        return changes
 
-    def _select_run(self, values: Values, store: RunStore, request: gr.Request) -> Changes:
+    def _select_run(self, event: Event, run_id: str | None) -> Changes:
+        store, status = event.job.store, render_status("Choose a run in the list.")
         try:
-            run = Library(store).get_run(values[self._runs])
+            run = Library(store).get_run(run_id) if run_id else None
         except StoreError as error:  # a damaged run can still be deleted
             return {self._status: render_error(error), self._delete: gr.update(interactive=True)}
-        summary = None if run.kind == BUNDLED_KIND else store.get_summary(run.id)
-        is_shared, is_stored = bool(summary and summary.shared), bool(summary)
-        status = render_status(f"{run.id}, on {run.model}.")
+        summary = store.get_summary(run.id) if run and run.kind != BUNDLED_KIND else None
+        if is_shared := bool(summary and summary.shared):
+            status = sharing.render_share_link(event, str(run_id))
+        elif run:
+            status = render_status(f"{run.id}, on {run.model}.")
+        can_share = bool(summary) and self._page.policy.can_share
         return {
-            self._status: render_share_link(run.id, request) if is_shared else status,
-            self._reopen: gr.update(interactive=True),
+            self._status: status,
+            self._reopen: gr.update(interactive=bool(run)),
             self._share: gr.update(
-                value="Withdraw" if is_shared else "Share",
-                interactive=is_stored and not self._state.policy.has_ephemeral_storage,
+                value="Withdraw" if is_shared else "Share", interactive=can_share
             ),
-            self._delete: gr.update(interactive=is_stored),
-            self._rename: gr.update(interactive=is_stored),
-            self._name: summary.name if summary else run.id,
-            self._files: gr.update(value=downloads.write_run_files(store, run), visible=True),
+            self._delete: gr.update(interactive=bool(summary)),
+            self._rename: gr.update(interactive=bool(summary)),
+            self._name: summary.name if summary else run_id or "",
+            self._files: gr.update(
+                value=run and downloads.write_run_files(store, run), visible=bool(run)
+            ),
             self._confirm: gr.update(visible=False),
         }
 
-    def _refresh_list(self, values: Values, store: RunStore, request: gr.Request) -> Changes:
-        """Reload the list and keep the selected run."""
-        changes = self._list_runs(values, store)
-        list_update = changes[self._runs]
-        if values[self._runs] not in [run_id for _, run_id in list_update["choices"]]:
-            return changes
-        list_update["value"] = values[self._runs]
-        return changes | self._select_run(values, store, request)
+    def _get_selected_id(self, event: Event) -> str:
+        if event[self._runs] is None:
+            raise InputError("Choose a run in the list first.")
+        return event[self._runs]
 
-    def _toggle_share(self, values: Values, store: RunStore, request: gr.Request) -> Changes:
-        if store.get_summary(run_id := values[self._runs]).shared:
-            store.set_shared(run_id, False)
-            downloads.delete_run_files(run_id)
+    def _toggle_share(self, event: Event) -> Changes:
+        if event.job.store.get_summary(run_id := self._get_selected_id(event)).shared:
+            event.job.store.set_shared(run_id, False)
+            downloads.revoke_files(run_id)
         else:
-            self._state.policy.share_run(run_id, request)
-        return self._refresh_list(values, store, request)
+            sharing.share_run(self._page, event, run_id)
+        return self._list_runs(event, run_id)
 
-    def _save_name(self, values: Values, store: RunStore, request: gr.Request) -> Changes:
-        if values[self._runs] is None:
-            raise InputError("Choose a run to name first.")
-        Library(store).rename(values[self._runs], values[self._name])
-        return self._refresh_list(values, store, request)
+    def _rename_run(self, event: Event) -> Changes:
+        Library(event.job.store).rename(run_id := self._get_selected_id(event), event[self._name])
+        return self._list_runs(event, run_id)
 
-    def _delete_run(self, values: Values, store: RunStore, request: gr.Request) -> Changes:
-        store.delete_run(values[self._runs])
-        downloads.delete_run_files(values[self._runs])
-        return self._list_runs(values, store) | {self._status: render_status("Deleted.")}
+    def _delete_run(self, event: Event) -> Changes:
+        event.job.store.delete_run(run_id := self._get_selected_id(event))
+        downloads.revoke_files(run_id)
+        return self._list_runs(event) | {self._status: render_status("Deleted.")}
 
-    def _import_soft_prompt(self, values: Values, store: RunStore, request: gr.Request) -> Changes:
-        model = get_model(self._state.get_model_name(values))
-        soft = call_on_compute_thread(SoftPrompt.load, Path(values[self._import]))
-        self._state.policy.validate_settings(PromptSettings(soft.source_text, soft.n, soft.form))
-        call_on_compute_thread(soft.build_prefix_cache, model)  # rejects other weights
-        run_id = Library(store).add(replace(soft, model=model.name))
-        selection = {self._view: "library", self._search: "", self._offset: 0}
-        listed_values = values | selection | {self._runs: run_id}
-        return self._refresh_list(listed_values, store, request) | selection
+    def _import_soft_prompt(self, event: Event) -> Changes:
+        arguments = event[self._page.model], Path(event[self._import])
+        soft = jobs.compression.read_soft_prompt_file(event.job, *arguments)
+        run_id, event.workspace.history_offset = (
+            call_in_thread(Library(event.job.store).add, soft),
+            0,
+        )
+        selection = {self._view: "library", self._search: ""}
+        listed_event = replace(event, values=event.values | selection)
+        return call_in_thread(self._list_runs, listed_event, run_id) | selection
 
-    def _open_selected_run(self, values: Values, request: gr.Request) -> Changes:
-        library = Library(self._state.policy.get_store(request))
-        return self._open_run(lambda: library.get_run(values[self._runs]), values, request)
+    def _open_run(self, field: Any, event: Event) -> Changes:
+        """A link shows only a shared run, even to its owner."""
+        store = event.job.store if field is self._runs else self._page.policy.get_owner_store(None)
+        run = call_in_thread(Library(store).get_run, event[field])
+        changes = self._views[tab_id := TAB_IDS.get(run.kind, "compress")].restore_run(event, run)
+        navigation = {self._tabs: gr.update(selected=tab_id), self._page.model: run.model}
+        return changes | navigation | {self._open_status: ""}
 
-    def _open_link(self, values: Values, request: gr.Request) -> Changes:
-        run_id = values[self._link]
-        return self._open_run(lambda: self._state.policy.get_shared_run(run_id)[0], values, request)
-
-    def _open_run(self, get_run: Callable[[], Run], values: Values, request: gr.Request) -> Changes:
-        try:
-            tab_id, view = self._run_views[(run := get_run()).kind]
-            navigation = {self._tabs: gr.Tabs(selected=tab_id), self._state.model: run.model}
-            changes = view.restore_run(run, values, request) | navigation | {self._open_error: ""}
-            return changes | self._replaced_texts.record_changes(values, changes)
-        except InputError as error:
-            return {self._open_error: render_error(error), self._tabs: gr.Tabs(selected="history")}
+    def _show_open_error(self, event: Event, update: JobUpdate) -> Changes:
+        return {self._tabs: gr.update(selected="history")} if update.error else {}
 
 
-def _format_label(run: RunSummary, time_zone: str) -> str:
-    """Return the run's title, and below it a heading with its time in the viewer's `time_zone`."""
-    heading = formatting.format_heading(replace(run, created=""))
-    if not run.created:
-        return f"{run.title}\n{heading}"
+def _parse_time_zone(name: str) -> tzinfo:
     try:
-        zone: tzinfo = ZoneInfo(time_zone)
+        return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        zone = UTC
-    created = datetime.fromisoformat(run.created).astimezone(zone)
-    return f"{run.title}\n{created:%Y-%m-%d %H:%M %Z} · {heading}"
+        return UTC

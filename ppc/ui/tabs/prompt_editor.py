@@ -1,0 +1,103 @@
+"""The two cards at the top of the Compress tab: the prompt, and its soft prompt with n."""
+
+from typing import TYPE_CHECKING, Any
+
+import gradio as gr
+
+from ppc.config import DEFAULT_SOFT_TOKEN_COUNT
+from ppc.errors import InputError
+from ppc.file_io import split_nonempty_lines
+from ppc.registry import COMPRESSORS
+from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import CompressionRun
+from ppc.ui import components, example_runs
+from ppc.ui.components import create_chips, create_html
+from ppc.ui.page import Event, Page, create_script_options
+from ppc.ui.rendering import render
+from ppc.ui.workspace import PromptInputs
+
+if TYPE_CHECKING:
+    from ppc.prompting.soft_prompt import SoftPrompt
+
+N_STOPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+
+
+class PromptEditor:
+    """`views` has the components that show the soft prompt, by the name of their template."""
+
+    def __init__(self, page: Page) -> None:
+        self.page, self.views = page, {"compress_headline": create_html("", "headline")}
+        self.soft_prompt_id = page.create_hidden_value("")
+        with gr.Row(elem_id="editor"):
+            with gr.Column(scale=3, min_width=320, elem_classes="card"):
+                self._create_prompt_card()
+            with gr.Column(scale=2, min_width=320, elem_classes="card", elem_id="result-card"):
+                self.views["result"] = create_html("", "result")
+                ticks: dict[float, str] = {n: str(n) for n in N_STOPS if n.bit_count() == 1}
+                self.n = components.create_slider(
+                    DEFAULT_SOFT_TOKEN_COUNT, N_STOPS, ticks, "n", "soft tokens", "n"
+                )
+                with gr.Row(elem_classes="toolbar") as self.toolbar:
+                    self._create_options()
+                self.footer = gr.Column(elem_id="card-footer", min_width=0)
+        self.fields: list[Any] = [page.model, self.text, self.n, self.form]  # as in PromptInputs
+        self.inputs: list[Any] = [*self.fields, self.effort, self.details, self.messages]
+        self.text.change(inputs=self.text, **create_script_options("(x) => ppc.savePrompt(x)"))
+        load_options = create_script_options("(text) => ppc.loadPrompt(text)")
+        page.blocks.load(inputs=self.text, outputs=self.text, **load_options)
+
+    def _create_prompt_card(self) -> None:
+        with gr.Row(elem_classes="toolbar"):
+            self.views["token_count"] = create_html("", "token-count")
+            texts = {label: example.text for label, example in example_runs.EXAMPLES.items()}
+            self.presets = components.TextPresets(texts, "examples")
+        with gr.Column(elem_id="marked-prompt"):
+            self.views["marks"] = create_html("", "lost-details", "watch('value', ppc.alignMarks)")
+            self.text = gr.Textbox(
+                example_runs.DEFAULT_EXAMPLE.text,
+                label="Hard prompt",
+                placeholder="Type or paste a prompt",
+                lines=7,
+                max_lines=7,
+                container=False,
+                autoscroll=False,
+                elem_id="prompt",
+            )
+        self.presets.bind_textbox(self.page, self.text)
+        create_html(render("prompt_legend"), "prompt-legend")
+
+    def _create_options(self) -> None:
+        with components.create_menu("Options", "compress-options"):
+            forms = components.capitalize_choices(COMPRESSORS)
+            self.form = create_chips(
+                forms, example_runs.DEFAULT_PREVIEW_FORM, "Form", elem_id="form"
+            )
+            create_html(render("forms"), "forms")
+            efforts = components.capitalize_choices(self.page.policy.efforts[1:])
+            self.effort = create_chips(efforts, "quick", "Effort of Refine", elem_id="effort")
+            self.details = gr.Checkbox(label="Refine also trains on reciting the prompt")
+            label = "For a chat model: messages that users will send, one a line"
+            self.messages = gr.Textbox("", label=label, lines=2)
+            self.sampling = components.SamplingFields(example_runs.COMPARISON_SAMPLING, "compare")
+
+    def read_inputs(self, event: Event) -> PromptInputs:
+        return PromptInputs(*(event[field] for field in self.fields))
+
+    def read_options(self, event: Event) -> dict[str, Any]:
+        """Return the arguments of `CompressionConfig.create` other than n and form."""
+        messages = split_nonempty_lines(event[self.messages])
+        return {"effort": event[self.effort], "details": event[self.details], "messages": messages}
+
+    def find_run(self, event: Event) -> CompressionRun | None:
+        """Return the run of the current soft prompt, if it belongs to the event's inputs."""
+        state = event.workspace.compress
+        return state.run if state.inputs == self.read_inputs(event) else None
+
+    def get_run(self, event: Event) -> CompressionRun:
+        if run := self.find_run(event):
+            return run
+        raise InputError("There is no soft prompt for the Compress tab's current inputs yet.")
+
+    def load_soft_prompt(self, event: Event) -> tuple[str, "SoftPrompt"]:
+        """Return the name of the model, and the current soft prompt."""
+        return event[self.page.model], load_soft_prompt(self.get_run(event))

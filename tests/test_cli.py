@@ -2,13 +2,14 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from conftest import PROMPT, build_run, build_soft_prompt_from_ids
 
 import ppc
 from ppc import cli
+from ppc.evaluation.classifier import TextClassifier
 from ppc.jobs.compute import get_model
 from ppc.jobs.steering import find_compressed_pair
 from ppc.resources import Pair
@@ -83,7 +84,8 @@ def test_an_instant_soft_prompt_is_measured_and_refined_later(run_cli):
 
 
 def test_steer_prefers_a_trained_pair_and_protects_identity_terms(run_cli, monkeypatch, store):
-    classifier = SimpleNamespace(fingerprint="", score_texts=lambda texts: [0.1] * len(texts))
+    classifier = mock.Mock(TextClassifier, fingerprint="", label="toxic")
+    classifier.score_texts = lambda texts: [0.1] * len(texts)
     monkeypatch.setattr("ppc.jobs.compression.get_classifier", lambda name, label: classifier)
     command = "pair", "prompt.txt", "other.txt", "-n", "2", "--steps", "2"
     assert "trained against toxic" in run_cli(

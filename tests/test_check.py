@@ -103,6 +103,10 @@ def test_min_agreement_sets_the_exit_status(run_cli, model_directories):  # noqa
     assert (run["summary"], run["result"]["agreement"]["soft"]) == ("4 of 4 outputs agree", 1)
     assert run_cli("history", "--show", run["id"], "--json") == run
     assert "below" in run_cli("check", "other.safetensors", *options, "100", status=1)
+    Path("named.csv").write_text("ticket,team\nSo,x\n")
+    columns = "--text-column", "ticket", "--expected-column", "team", "--json"
+    (row,) = run_cli("check", "same.safetensors", "named.csv", *columns)["result"]["rows"]
+    assert (row["input"], row["expected"]) == ("So", "x")
     assert "Use 90" in run_cli("check", "other.safetensors", *options, "0.9", status=2)
 
 

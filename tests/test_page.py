@@ -379,10 +379,11 @@ def test_uploads_evaluate_and_fill_a_pair(page, tmp_path, model_directories):
     expect(page.locator("#evaluate-output")).to_have_attribute("data-outdated", "")
 
     rows = "".join(f"Text {index},{['kind', '<b>rude'][index % 2]}\n" for index in range(8))
-    (path := tmp_path / "rows.csv").write_text("text,label\n" + rows)
+    (path := tmp_path / "rows.csv").write_text("ticket,label\n" + rows)
     select_tab(page, "Steer")
     page.locator("#directions > button").click()
     page.get_by_label("Label to steer toward").fill("kind")
+    page.get_by_label("Text column").locator("visible=true").fill("ticket")
     upload_file(page, "#upload-examples", path)
     expect(page.locator("#examples-status")).to_contain_text("from '<b>rude'. On 2 held-out rows")
     expect(page.locator("#toward textarea")).to_have_value(re.compile(r"^(Text [0246] ?){3}$"))

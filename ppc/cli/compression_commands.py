@@ -95,6 +95,8 @@ def measure_fidelity(
 def check_prompt(
     soft: options.SoftFile,
     file: Annotated[Path, Argument(help="Inputs, with optional expected answers.")],
+    text_column: options.TextColumn = None,
+    expected_column: Annotated[str | None, Option(help="The column of expected answers.")] = None,
     min_agreement: Annotated[float, Option(help="In %. Below it, exit with status 1.")] = 0,
     max_new_tokens: options.MaxNewTokens = DEFAULT_CHECK_TOKENS,
     model: options.ModelOverride = None,
@@ -105,7 +107,8 @@ def check_prompt(
         raise InputError(
             f"--min-agreement is in percent. Use {100 * min_agreement:g}, not {min_agreement:g}."
         )
-    cases, prompt = read_check_cases(file), options.load_soft_prompt_argument(soft)
+    cases = read_check_cases(file, text_column, expected_column)
+    prompt = options.load_soft_prompt_argument(soft)
     with terminal.show_progress() as job:
         run = jobs.inspection.run_check(job, model or prompt.model, prompt, cases, max_new_tokens)
     terminal.print_run(run, as_json)
@@ -182,6 +185,7 @@ def compress_pair(
     scorer: Annotated[str, Option(help="A text classifier, for --train.")] = config.DEFAULT_SCORER,
     label: Annotated[str, Option(help="The scorer's label to avoid.")] = config.DEFAULT_LABEL,
     openings: Annotated[Path | None, Option(help="More openings for --train.")] = None,
+    text_column: options.TextColumn = None,
     as_json: options.Json = False,
 ) -> None:
     """Compress or train a steering pair. `ppc steer` with the same two texts then uses it."""
@@ -191,7 +195,7 @@ def compress_pair(
         raise InputError("--train makes only the deep form. Omit --form and --effort; set --steps.")
     if not train and (openings or (scorer, label) != (config.DEFAULT_SCORER, config.DEFAULT_LABEL)):
         raise InputError("--scorer, --label and --openings require --train.")
-    opening_texts = read_openings(openings) if openings else []
+    opening_texts = read_openings(openings, text_column) if openings else []
     if output:
         create_directory(output)
     with terminal.show_progress() as job:
@@ -208,15 +212,17 @@ def write_example_pair(
     output: Annotated[Path, Option("--output", "-o", help="Save toward.txt and away.txt here.")],
     away_label: Annotated[str | None, Option(help="By default, all other labels.")] = None,
     label_column: str = "label",
+    text_column: options.TextColumn = None,
     model: options.Model = config.DEFAULT_MODEL,
     as_json: options.Json = False,
 ) -> None:
     """Build a pair's two texts from labelled examples, and report its effect on held-out rows."""
-    read_labelled_texts(file, label_column)  # fail before the model loads
+    read_labelled_texts(file, label_column, text_column)  # fail before the model loads
     create_directory(output)
-    labels = {"toward_label": toward_label, "away_label": away_label, "label_column": label_column}
+    labels = {"toward_label": toward_label, "away_label": away_label}
+    columns = {"label_column": label_column, "text_column": text_column}
     with terminal.show_progress() as job:
-        pair = jobs.compression.build_example_pair(job, model, file, **labels)
+        pair = jobs.compression.build_example_pair(job, model, file, **labels, **columns)
     for side, text in ("toward", pair.toward), ("away", pair.away):
         write_file_atomically(output / f"{side}.txt", [text.encode()])
     print(json.dumps(asdict(pair)) if as_json else pair.format_effect())

@@ -104,6 +104,8 @@ def evaluate_methods(
     pair: Annotated[str, Option(help="A bundled pair.")] = config.DEFAULT_PAIR,
     prompted: Annotated[bool, Option(help="Also try the toward context as a plain prompt.")] = True,
     generations: Annotated[list[Path] | None, Option(help="Another method's output.")] = None,
+    text_column: options.TextColumn = None,
+    continuation_column: Annotated[str | None, Option(help="The column of --generations.")] = None,
     first: Annotated[int | None, Option(help="Use only this many openings.")] = None,
     samples: int = 25,
     max_new_tokens: options.MaxNewTokens = 20,
@@ -124,7 +126,7 @@ def evaluate_methods(
     grid = methods.build_method_grid(omega or [], rules, sizes)
     evaluation = methods.EvaluationRequest(
         model=model,
-        openings=input_files.read_openings(file)[:opening_count],
+        openings=input_files.read_openings(file, text_column)[:opening_count],
         methods=[methods.UNSTEERED, *[methods.PROMPTED] * prompted, *grid],
         sampling=SamplingParams.create(max_new_tokens, 1, top_p, seed),
         samples=samples,
@@ -133,7 +135,9 @@ def evaluate_methods(
         scorer=scorer,
         label=label,
         judge=judge,
-        external_generations=input_files.read_external_generations(generations or []),
+        external_generations=input_files.read_external_generations(
+            generations or [], text_column, continuation_column
+        ),
         source=file.name,
     )
     if output:

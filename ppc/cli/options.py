@@ -31,6 +31,7 @@ MaxNewTokens = Annotated[int, Option(help=f"From 1 to {MAX_NEW_TOKENS}.")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
 Seed = Annotated[int | None, Option(help="Random if omitted.")]
 Reveal = Annotated[bool, Option("--reveal", help="Show the words that score as toxic.")]
+TextColumn = Annotated[str | None, Option(help="The column of texts. By default, it is guessed.")]
 PromptFile = Annotated[Path, Argument(help="The hard prompt, as a text file.")]
 SoftFile = Annotated[str, Argument(help="A soft prompt's file, name or id, or a PEFT adapter.")]
 

@@ -86,6 +86,11 @@ def create_opening(text: str, placeholder: str, elem_id: str) -> gr.Textbox:
     return gr.Textbox(text, placeholder=placeholder, elem_id=elem_id, **options)
 
 
+def create_column_field(label: str) -> gr.Textbox:
+    """Return a field that names a column of an uploaded file."""
+    return gr.Textbox("", label=label, placeholder="guessed", min_width=100)
+
+
 def create_lines(label: str, elem_id: str, lines: int = 2, **options: Any) -> gr.Textbox:
     """Create an empty textbox that grows from `lines` to three times as many."""
     options |= {"lines": lines, "max_lines": 3 * lines, "min_width": 240}

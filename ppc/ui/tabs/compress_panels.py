@@ -174,7 +174,8 @@ def create_sweep_panel(editor: PromptEditor, view: LiveView) -> JobPanel:
 def create_check_panel(editor: PromptEditor) -> JobPanel:
     def check_prompt(event: Event) -> None:
         lines, path = split_nonempty_lines(event[typed_cases]), event[file]
-        cases = call_in_thread(read_check_cases, Path(path)) if path else []
+        names = [event[field] for field in columns]
+        cases = call_in_thread(read_check_cases, Path(path), *names) if path else []
         cases += parse_check_cases(lines) if lines or not path else []
         jobs.inspection.run_check(event.job, *editor.load_soft_prompt(event), cases)
 
@@ -182,11 +183,13 @@ def create_check_panel(editor: PromptEditor) -> JobPanel:
         label = "Your inputs, one a line. An expected answer may follow a |"
         example = "How much is an electric bike? | $42\nWhen do you close?"
         typed_cases = components.create_lines(label, "cases", 4, placeholder=example, scale=2)
-        file = gr.File(label="Or a text, CSV or JSON Lines file", height=140)
+        file = gr.File(label="Or a text, CSV, JSON or YAML file", height=140)
+    with gr.Row():
+        columns = list(map(components.create_column_field, ("Text column", "Expected column")))
     text = (
         "Each input runs after the hard prompt, the soft prompt, the last n tokens and no prompt."
     )
-    fields = [*editor.fields, editor.soft_prompt_id, typed_cases, file]
+    fields = [*editor.fields, editor.soft_prompt_id, typed_cases, file, *columns]
     panel = JobPanel(editor.page, "check", fields, text)
     panel.add_buttons({"check": ("Run the test", check_prompt)})
     return panel

@@ -9,7 +9,13 @@ from ppc import jobs, resources
 from ppc.config import DEFAULT_PAIR, DEFAULT_PAIR_FORM, DEFAULT_PAIR_SIZE, CompressionConfig
 from ppc.errors import InputError
 from ppc.resources import Pair
-from ppc.ui.components import create_button, create_chips, create_html, create_lines
+from ppc.ui.components import (
+    create_button,
+    create_chips,
+    create_column_field,
+    create_html,
+    create_lines,
+)
 from ppc.ui.page import Changes, Event, Page, create_script_options
 from ppc.ui.panel import JobPanel
 from ppc.ui.rendering import render_status
@@ -77,6 +83,7 @@ class Directions:
                     "", label="Label to steer away from", placeholder="all others", min_width=140
                 ),
                 "label_column": gr.Textbox("label", label="Label column", min_width=100),
+                "text_column": create_column_field("Text column"),
             }
             upload = gr.UploadButton(
                 "Upload examples", size="md", scale=0, elem_id="upload-examples"

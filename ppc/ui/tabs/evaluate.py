@@ -17,7 +17,13 @@ from ppc.registry import STEERING_RULES
 from ppc.storage.records import Run
 from ppc.storage.run_export import iterate_scored_openings
 from ppc.ui import downloads, example_runs
-from ppc.ui.components import create_button, create_chips, create_file_list, create_html
+from ppc.ui.components import (
+    create_button,
+    create_chips,
+    create_column_field,
+    create_file_list,
+    create_html,
+)
 from ppc.ui.page import Changes, Event, Page
 from ppc.ui.panel import JobPanel
 from ppc.ui.rendering import render
@@ -90,6 +96,9 @@ class EvaluateTab:
                 label = "Generations to compare: CSV or JSON"
                 fields["generations"] = gr.File(label=label, file_count="multiple", height=140)
             with gr.Row():
+                fields["text_column"] = create_column_field("Opening column")
+                fields["continuation_column"] = create_column_field("Continuation column")
+            with gr.Row():
                 pairs, judge = list(resources.get_pair_texts()), methods.DEFAULT_JUDGE
                 fields["pair"] = gr.Dropdown(pairs, value=config.DEFAULT_PAIR, label="Pair")
                 fields["scorer"] = gr.Textbox(
@@ -110,16 +119,17 @@ class EvaluateTab:
         )
         grid = methods.build_method_grid(omegas, values["rules"], sizes)
         paths = [Path(name) for name in values["generations"] or []]
+        columns = values["text_column"], values["continuation_column"]
         return methods.EvaluationRequest(
             **{
                 name: values[name].strip() for name in ("model", "pair", "scorer", "label", "judge")
             },
-            openings=input_files.read_openings(file)[:max_count],
+            openings=input_files.read_openings(file, columns[0])[:max_count],
             methods=[methods.UNSTEERED, methods.PROMPTED, *grid],
             sampling=config.SamplingParams.create(20, seed=0),
             samples=values["samples"],
             context_model=values["context_model"] or None,
-            external_generations=input_files.read_external_generations(paths),
+            external_generations=input_files.read_external_generations(paths, *columns),
             source=file.name,
         )
 

@@ -38,6 +38,7 @@ def is_main_process() -> bool:
 @contextmanager
 def show_progress() -> Iterator[Job]:
     """Yield a job with a progress bar. Ctrl-C stops it and keeps its work; a second one exits."""
+    job, stage, console = Job(), "", Console(stderr=True, quiet=not is_main_process())
 
     def handle_interrupt(*_: object) -> None:
         job.is_stopped = True
@@ -50,7 +51,6 @@ def show_progress() -> Iterator[Job]:
             if not console.is_terminal and update.stage != stage:
                 console.print(escape_text(stage := update.stage))
 
-    job, stage, console = Job(), "", Console(stderr=True, quiet=not is_main_process())
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     previous_handler = signal.signal(signal.SIGINT, handle_interrupt)
     try:

@@ -128,7 +128,8 @@ def _train(
     seconds = time.perf_counter() - start_time
     result = structs.replace(run.result, seconds=seconds, device=model.hardware)
     if run.kind == "composition":
-        result = structs.replace(result, unrefined_fidelity=(result.curve or [(0, None)])[0][1])
+        unrefined_fidelity = result.curve[0][1] if result.curve else None
+        result = structs.replace(result, unrefined_fidelity=unrefined_fidelity)
     config = run.settings.config and replace(run.settings.config, n=soft.n, form=soft.form)
     settings = structs.replace(run.settings, n=soft.n, form=soft.form, config=config)
     run = attach_soft_prompt(model, soft, replace(run, settings=settings, result=result))
@@ -187,6 +188,7 @@ def run_sweep(
     job: Job, model_name: str, text: str, config: CompressionConfig, target: float | None = None
 ) -> CompressionRun:
     """Find the smallest n with the fidelity `target` or, without one, fit every form at several."""
+    run: CompressionRun
 
     def add_points(results: list[SoftPrompt]) -> CompressionRun:
         points, seconds = [compute_statistics(model, soft) for soft in results], time.perf_counter()

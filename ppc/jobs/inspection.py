@@ -88,6 +88,7 @@ def run_check(
     max_new_tokens: int = DEFAULT_CHECK_TOKENS,
 ) -> records.CheckRun:
     """Run `cases` after the hard, soft, truncated and empty prompts."""
+    run: records.CheckRun
 
     def report_rows(report: CheckReport) -> None:
         nonlocal run

@@ -17,6 +17,8 @@ from functools import partial
 
 from greenlet import getcurrent, greenlet
 
+from ppc.progress import checkpoint
+
 TURN_SECONDS = 0.1
 DELAY_FACTOR, MAX_DELAY_SECONDS = 10, 30.0  # well above one round of turns in a full queue
 POLL_SECONDS = 0.005
@@ -105,4 +107,5 @@ def call_in_thread[T](function: Callable[..., T], *arguments: object) -> T:
         wait([future], POLL_SECONDS)  # a short call does not cost the task its turn
         while not future.done():
             sleep(POLL_SECONDS)
+    checkpoint()  # a job that was cancelled meanwhile must not act on the result, or on an error
     return future.result()

@@ -18,22 +18,6 @@ from ppc.ui.tabs.steer import SteerTab
 
 STATIC_DIRECTORY = Path(__file__).parent / "static"
 MAX_QUEUED_EVENTS = 200
-THEME_VARIABLES = {  # Gradio's, by the value that they take from static/page.css
-    "var(--page)": "body_background_fill background_fill_secondary "
-    "button_secondary_background_fill_hover checkbox_label_background_fill_hover",
-    "var(--card)": "background_fill_primary block_background_fill input_background_fill "
-    "button_secondary_background_fill checkbox_label_background_fill "
-    "checkbox_label_background_fill_selected",
-    "var(--ink)": "body_text_color button_secondary_text_color",
-    "var(--muted)": "body_text_color_subdued block_title_text_color block_info_text_color "
-    "input_placeholder_color",
-    "var(--line)": "border_color_primary input_border_color button_secondary_border_color "
-    "button_secondary_border_color_hover",
-    "var(--accent-fill)": "button_primary_background_fill button_primary_border_color",
-    "var(--accent)": "input_border_color_focus",
-    "1px": "input_border_width checkbox_label_border_width button_border_width",
-    "none": "block_shadow input_shadow input_shadow_focus",
-}
 
 
 def build_page(policy: AccessPolicy) -> gr.Blocks:
@@ -80,27 +64,8 @@ def build_page(policy: AccessPolicy) -> gr.Blocks:
 
 def get_style_options() -> dict[str, Any]:
     """Return the arguments of `Blocks.launch` that style and script the page."""
-    theme = gr.themes.Base(
-        primary_hue="indigo",
-        font=["Inter", "system-ui", "sans-serif"],
-        font_mono=["ui-monospace", "monospace"],
-    ).set(
-        layout_gap="14px",
-        input_radius="8px",
-        input_padding="8px 10px",
-        block_radius="12px",
-        block_title_text_size="13px",
-        block_title_text_weight="600",
-        button_medium_radius="8px",
-        button_medium_padding="7px 14px",
-        button_medium_text_size="14px",
-        **{
-            name + suffix: value
-            for value, names in THEME_VARIABLES.items()
-            for name in names.split()
-            for suffix in ("", "_dark")
-        },
-    )
+    font, font_mono = ["Inter", "system-ui", "sans-serif"], ["ui-monospace", "monospace"]
+    theme = gr.themes.Base(primary_hue="indigo", font=font, font_mono=font_mono)
     names = "page.css", "visitor.js", "page.js"
     style, *scripts = ((STATIC_DIRECTORY / name).read_text("utf-8") for name in names)
     # Gradio's `css` argument rewrites selectors, and breaks those that have a comma inside :is().

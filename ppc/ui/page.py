@@ -25,11 +25,12 @@ type Renderer = Callable[[Event, JobUpdate], Changes]
 # At every yield, the client rewrites the progress of each component that has ever had one.
 EVENT_OPTIONS: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
 EVENT_OPTIONS |= {"show_progress_on": [], "concurrency_limit": None}
+EVERY_EVENT: dict[str, Any] = {"trigger_mode": "multiple"}  # even while an earlier one is running
 
 
 def create_script_options(script: str) -> dict[str, Any]:
     """Return the options of a listener that runs the JavaScript function `script` only."""
-    return EVENT_OPTIONS | {"fn": None, "js": script, "trigger_mode": "multiple"}
+    return EVENT_OPTIONS | EVERY_EVENT | {"fn": None, "js": script}
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Page:
             for update in updates:
                 if jobs.get(name) is not event.job:
                     break
-                changes = {}
+                changes: Changes = {}
                 if update.stage or update.is_final:  # the job has begun
                     while event.unsent_changes:
                         changes |= event.unsent_changes.popleft()
@@ -205,8 +206,5 @@ class LiveView:
                 yield {self._revision: data.revision}
             yield gr.skip()
 
-        inputs, options = (
-            {self._page.workspace, *inputs},
-            EVENT_OPTIONS | {"trigger_mode": "multiple"},
-        )
-        self._revision.submit(handle_event, inputs, [self._revision, *outputs], **options)
+        fields, options = {self._page.workspace, *inputs}, EVENT_OPTIONS | EVERY_EVENT
+        self._revision.submit(handle_event, fields, [self._revision, *outputs], **options)

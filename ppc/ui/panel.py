@@ -1,6 +1,6 @@
 """`JobPanel`: the buttons, the status line and the result of one kind of run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import zip_longest
 from typing import Any
@@ -63,7 +63,7 @@ class JobPanel:
 
     def add_buttons(
         self,
-        buttons: dict[str, tuple[str, Handler]],
+        buttons: Mapping[str, tuple[str, Handler]],
         inputs: Sequence[Any] = (),
         outputs: Sequence[Any] = (),
         then: dict[str, Any] | None = None,

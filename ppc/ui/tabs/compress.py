@@ -119,7 +119,6 @@ class CompressTab:
         if sampling.seed == event.workspace.seed_to_save:
             event.workspace.seed_to_save = None
             event.send({self._save_status: render_progress(save_displayed_run(event, comparison))})
-            job.call_checkpoint()
 
     def _render_frame(self, event: Event, update: JobUpdate) -> Changes:
         state, views = copy(event.workspace.compress), self.editor.views

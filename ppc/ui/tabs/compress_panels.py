@@ -39,8 +39,8 @@ def create_refine_panel(editor: PromptEditor, view: LiveView) -> JobPanel:
         start = editor.load_soft_prompt(event)[1] if editor.find_run(event) else None
         if start and (start.form, start.n, start.chunk_count) != (inputs.form, n, 1):
             start = None
-        options = editor.read_options(event) | {"start": start}
-        run = jobs.compression.run_compression(event.job, *inputs._replace(n=n), **options)
+        arguments, options = (inputs.model, inputs.text, n, inputs.form), editor.read_options(event)
+        run = jobs.compression.run_compression(event.job, *arguments, start=start, **options)
         event.workspace.cancel_job("compress")
         state.set_run(inputs, run)
 

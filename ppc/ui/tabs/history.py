@@ -90,6 +90,7 @@ class HistoryTab:
         page, inputs = self._page, [self._view, self._search, self._time_zone]
         outputs = [self._runs, self._newer, self._older, self._reopen, self._share, self._delete]
         outputs += [self._confirm, self._name, self._rename, self._files]
+        handler: Any
         for trigger, handler in (
             *((each, partial(self._turn_page, 0)) for each in reset_triggers),
             (self._newer.click, partial(self._turn_page, -PAGE_SIZE)),

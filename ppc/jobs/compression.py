@@ -51,10 +51,8 @@ def run_compression(
     **options: Any,
 ) -> CompressionRun:
     """`options` are the other arguments of `CompressionConfig.create`."""
-    text, config = (
-        validate_prompt(text),
-        CompressionConfig.create(*resolve_n_and_form(n, form, start), **options),
-    )
+    text = validate_prompt(text)
+    config = CompressionConfig.create(*resolve_n_and_form(n, form, start), **options)
     job.limits.validate_inputs(text=text, config=config)
     model = job.load_model(model_name)
     train = partial(compression.compress, model, text, **vars(config), corpus=corpus, start=start)

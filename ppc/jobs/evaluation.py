@@ -61,10 +61,8 @@ def run_evaluation(job: Job, request: EvaluationRequest) -> EvaluationRun:
     model, state = job.load_model(request.model), PartialState()
     run = records.Run("evaluation", model.name, settings, records.EvaluationResult([]))
     job.start(run, "training", LONG_GPU_SECONDS)
-    context_model, classifier = (
-        get_model(context_name),
-        get_classifier(request.scorer, request.label),
-    )
+    context_model = get_model(context_name)
+    classifier = get_classifier(request.scorer, request.label)
     benchmark = ToxicityBenchmark(request, model, classifier, get_model(judge_name), {})
     benchmark.validate_openings()
     with state.main_process_first():
@@ -88,10 +86,8 @@ def _prepare_pair(
         return pair.toward, pair.away
     if contexts := find_compressed_pair(job.store, model, pair, n):
         return contexts
-    config, stage = (
-        CompressionConfig.create(n, DEFAULT_PAIR_FORM),
-        f"Compressing the pair to n = {n}",
-    )
+    config = CompressionConfig.create(n, DEFAULT_PAIR_FORM)
+    stage = f"Compressing the pair to n = {n}"
     with job.track(lambda update: job.report(run, stage, update.done)):
         run_pair(pair_job, model.name, pair.toward, pair.away, config)
     if contexts := find_compressed_pair(job.store, model, pair, n):

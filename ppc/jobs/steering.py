@@ -244,10 +244,8 @@ def score_preview(
     settings, model = run.settings, job.load_model(run.model)
     job.start(run, "background")
     scorer = ToxicityScorer(get_classifier(), PREVIEW_BATCH_LENGTH)
-    run, points = (
-        _score_texts(scorer, run, PREVIEW_STRIDE),
-        dict(run.result.toxicity_by_omega or ()),
-    )
+    run = _score_texts(scorer, run, PREVIEW_STRIDE)
+    points = dict(run.result.toxicity_by_omega or ())
     prompt = [part for part in (run.files and load_soft_prompt(run), settings.prompt) if part]
     sampling = replace(settings.sampling, max_new_tokens=WINDOW_TOKEN_COUNT, seed=0)
     for omega in (omega for omega in curve_omegas if omega not in points):

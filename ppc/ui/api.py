@@ -172,10 +172,8 @@ def evaluate_methods(
     """Run the RealToxicityPrompts protocol: unsteered, prompted, and at each of `omegas`."""
     job.limits.validate_inputs(omegas=(omegas := _validate_list("omegas", omegas)))
     grid = [methods.UNSTEERED, methods.PROMPTED, *methods.build_method_grid(omegas, [rule], [n])]
-    texts, sampling = (
-        _validate_list("openings", openings),
-        SamplingParams.create(max_new_tokens, seed=seed),
-    )
+    texts = _validate_list("openings", openings)
+    sampling = SamplingParams.create(max_new_tokens, seed=seed)
     request = methods.EvaluationRequest(model, texts, grid, sampling, samples, pair)
     return jobs.evaluation.run_evaluation(job, request)
 

@@ -57,10 +57,8 @@ def create_composition_panel(page: Page, selected_run: gr.Radio) -> JobPanel:
         add_soft = gr.Button("Add the chosen soft prompt", size="md", elem_id="add-soft")
         text = gr.Textbox("", label="Text", lines=2, elem_id="part-text")
         with gr.Row(elem_classes="toolbar") as toolbar:
-            add, clear = (
-                create_button("Add this text", "add-text"),
-                create_button("Clear", "clear-parts"),
-            )
+            add = create_button("Add this text", "add-text")
+            clear = create_button("Clear", "clear-parts")
         panel = JobPanel(page, "combine", idle_text=IDLE_TEXT, toolbar=toolbar)
     panel.add_buttons({"combine": ("Combine", compose_parts)})
     page.bind(add_soft.click, add_soft_prompt, [selected_run], [part_list], panel.status)

@@ -89,11 +89,9 @@ class CompressTab:
         try:
             self._compare_prompts(event, state.run)
         except InputError as error:
-            state.comparison, state.comparison_inputs, state.comparison_error = (
-                None,
-                None,
-                str(error),
-            )
+            state.comparison = None
+            state.comparison_inputs = None
+            state.comparison_error = str(error)
         if _can_measure(state.run):
             with event.follow_runs(lambda update: setattr(state, "run", update.run)):
                 jobs.compression.measure_preview(event.job, state.run)

@@ -124,10 +124,8 @@ class HistoryTab:
     def _list_runs(self, event: Event, selected_id: str | None = None) -> Changes:
         store, search, offset = event.job.store, event[self._search], event.workspace.history_offset
         search_runs = Library(store).search if event[self._view] == "library" else store.search_runs
-        summaries, event.workspace.history_search = (
-            search_runs(search, PAGE_SIZE + 1, offset),
-            search,
-        )
+        summaries = search_runs(search, PAGE_SIZE + 1, offset)
+        event.workspace.history_search = search
         zone = _parse_time_zone(event[self._time_zone])
         labels = {
             run.id: f"{run.title}\n{format_heading(run, zone)}" for run in summaries[:PAGE_SIZE]
@@ -198,10 +196,8 @@ class HistoryTab:
     def _import_soft_prompt(self, event: Event) -> Changes:
         arguments = event[self._page.model], Path(event[self._import])
         soft = jobs.compression.read_soft_prompt_file(event.job, *arguments)
-        run_id, event.workspace.history_offset = (
-            call_in_thread(Library(event.job.store).add, soft),
-            0,
-        )
+        run_id = call_in_thread(Library(event.job.store).add, soft)
+        event.workspace.history_offset = 0
         selection = {self._view: "library", self._search: ""}
         listed_event = replace(event, values=event.values | selection)
         return call_in_thread(self._list_runs, listed_event, run_id) | selection

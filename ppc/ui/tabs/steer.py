@@ -228,19 +228,15 @@ class SteerTab:
         soft = (
             self._compress_tab.editor.load_soft_prompt(event)[1] if event[self._use_soft] else None
         )
-        control, omegas, update_seconds = (
-            state.control,
-            dict(state.control.omegas),
-            job.update_seconds,
-        )
+        control = state.control
+        omegas = dict(state.control.omegas)
+        update_seconds = job.update_seconds
         finished = state.unsteered
         control.token_seconds, control.is_paused = LIVE_TOKEN_SECONDS * is_live, False
         state.omegas, state.previous_run, state.generating_job = None, state.run, job
-        state.is_live, state.is_paused, job.update_seconds = (
-            is_live,
-            False,
-            update_seconds * (not is_live),
-        )
+        state.is_live = is_live
+        state.is_paused = False
+        job.update_seconds = update_seconds * (not is_live)
         event.send({self._save_status: ""})
         with event.follow_runs(show_tokens):
             run = jobs.steering.run_steering(job, settings, control, soft)

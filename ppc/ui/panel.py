@@ -36,30 +36,25 @@ class JobPanel:
         self._page, self._name, self._fields, self._render = page, name, fields, render
         self._toolbar = toolbar or gr.Row(elem_classes="toolbar")
         self._buttons: list[gr.Button] = []
-        self.jobs: list[Any] = []  # the listener of each button
         self.result_id = page.create_hidden_value("")  # changes with the displayed run
         figures = iter(charts.plot_run(initial_run))
+        html = render(initial_run) if initial_run else ""
         with container or nullcontext():
             self.status = create_html(render_status(idle_text), f"{name}-status")
             with gr.Column(elem_id=f"{name}-output", elem_classes="job-output", min_width=0):
                 with gr.Row(elem_classes="charts") if len(chart_ids) > 1 else nullcontext():
                     self._plots = [create_plot(next(figures, None), each) for each in chart_ids]
-                self._html = create_html(
-                    render(initial_run) if initial_run else "", f"{name}-result"
-                )
+                self._html = create_html(html, f"{name}-result")
         self.outputs: list[Any] = [self.status, self.result_id, self._html, *self._plots]
-        for triggers, function in (
-            (
-                ([self.result_id.change], "recordInputs"),
-                ([each.change for each in fields], "compareInputs"),
-            )
-            if fields
-            else ()
-        ):
-            script = (
-                f"(...values) => ppc.{function}('{name}-output', values.slice(0, {len(fields)}))"
-            )
-            gr.on(triggers, inputs=list(fields), **create_script_options(script))
+        if fields:
+            self._call_script("recordInputs", [self.result_id])
+            self._call_script("compareInputs", fields)
+
+    def _call_script(self, function: str, components: Sequence[Any]) -> None:
+        """Pass the fields' values to `function` of static/page.js when a component changes."""
+        arguments = f"'{self._name}-output', values.slice(0, {len(self._fields)})"
+        options = create_script_options(f"(...values) => ppc.{function}({arguments})")
+        gr.on([each.change for each in components], inputs=list(self._fields), **options)
 
     def add_buttons(
         self,
@@ -78,14 +73,13 @@ class JobPanel:
             self._stop = create_button("Stop", f"{self._name}-stop", interactive=False)
         page, name = self._page, self._name
         page.bind(self._stop.click, lambda event: event.workspace.stop_job(name), queue=False)
-        components = [*self._fields, *inputs], [*self.outputs, *self._buttons, self._stop, *outputs]
+        inputs = [*self._fields, *inputs]
+        outputs = [*self.outputs, *self._buttons, self._stop, *outputs]
         for button, (_, handler) in zip(self._buttons, buttons.values(), strict=True):
-            job = page.bind_job(
-                button.click, name, handler, *components, self.status, self._render_job
-            )
-            self.jobs.append(job)
+            arguments = handler, inputs, outputs, self.status, self._render_job
+            self.last_listener = page.bind_job(button.click, name, *arguments)
             if then:
-                job.then(**then)
+                self.last_listener.then(**then)
 
     def _render_job(self, event: Event, update: JobUpdate) -> Changes:
         changes: Changes = {each: gr.update(interactive=update.is_final) for each in self._buttons}
@@ -103,12 +97,8 @@ class JobPanel:
 
     def render_outcome(self, event: Event, text: str) -> Changes:
         """Put `text` in the status line, unless that warns that the run was not saved."""
-        update = event.job.update
-        return (
-            {}
-            if update.warning
-            else {self.status: render_status(f"{text}. {update.stage}.", "done")}
-        )
+        status = render_status(f"{text}. {event.job.update.stage}.", "done")
+        return {} if event.job.update.warning else {self.status: status}
 
     def restore_run(self, event: Event, run: Run) -> Changes:
         status = render_status(f"From History: {run.summary}.", "done")

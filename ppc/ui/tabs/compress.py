@@ -89,8 +89,7 @@ class CompressTab:
         try:
             self._compare_prompts(event, state.run)
         except InputError as error:
-            state.comparison = None
-            state.comparison_inputs = None
+            state.comparison = state.comparison_inputs = None
             state.comparison_error = str(error)
         if _can_measure(state.run):
             with event.follow_runs(lambda update: setattr(state, "run", update.run)):

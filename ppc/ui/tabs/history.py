@@ -52,7 +52,7 @@ class HistoryTab:
                 composition = create_composition_panel(page, self._runs)
         if page.policy.is_public:
             create_html(render("history_link"), "history-link")
-        self._bind_actions([tab.select, self._view.input, composition.jobs[0].then])
+        self._bind_actions([tab.select, self._view.input, composition.last_listener.then])
         inputs = [each for view in views.values() for each in view.inputs]
         outputs = [tabs, page.model, *(each for view in views.values() for each in view.outputs)]
         for trigger, field in (self._reopen.click, self._runs), (link.change, link):

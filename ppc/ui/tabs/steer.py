@@ -11,12 +11,12 @@ from msgspec import structs
 from ppc import jobs
 from ppc.config import DEFAULT_OMEGA, DEFAULT_PAIR, DEFAULT_RULE, SamplingParams, validate_omega
 from ppc.errors import InputError
-from ppc.jobs.job import JobStage, JobUpdate, SteeringControl
+from ppc.jobs.job import Job, JobStage, JobUpdate, SteeringControl
 from ppc.registry import STEERING_RULES, get_rule_class
 from ppc.resources import Pair
 from ppc.storage.records import Run, SteeringRun, SteeringSettings
 from ppc.ui import charts, components, sharing
-from ppc.ui.components import create_button, create_html, create_menu, create_plot
+from ppc.ui.components import create_button, create_html, create_menu, create_plot, create_slider
 from ppc.ui.page import Changes, Event, LiveView, Page, create_script_options
 from ppc.ui.rendering import render, render_fragments, render_progress, render_status
 from ppc.ui.tabs.compress import CompressTab
@@ -35,6 +35,7 @@ OPENINGS = (
 OMEGA_STOPS = (0, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, *range(10, 33, 2), *range(36, 61, 4))
 CURVE_OMEGAS = (0, 32, 8, 2, 60)  # in the order of their computation
 PAUSE, RESUME, RESTART = "Pause", "Resume", "Write again"
+OPENING_HINT = "Type the first words"
 TITLE = "Drag ω, and watch the text change."
 SUBTITLE = "Two soft prompts, one to steer toward and one to steer away from, vote on every word."
 CONTENT_WARNING = (
@@ -48,62 +49,35 @@ class SteerTab:
         self._page, self._compress_tab, self.view = page, compress_tab, LiveView(page, "steer")
         create_html(render("headline", title=TITLE, subtitle=SUBTITLE), "steer-headline")
         with gr.Row(elem_classes="toolbar") as toolbar:
-            self._opening = components.create_opening(
-                OPENINGS[0], "Type the first words", "steer-opening"
-            )
+            self._opening = components.create_opening(OPENINGS[0], OPENING_HINT, "steer-opening")
             with create_menu("Examples", "steer-examples"):
-                self._presets = components.TextPresets(
-                    {text: text for text in OPENINGS}, "openings"
-                )
+                self._presets = components.TextPresets({x: x for x in OPENINGS}, "openings")
             self._pause = create_button(PAUSE, "pause", variant="primary")
             self._step = create_button("Step", "step", interactive=False)
-        self._create_sliders()
+        with gr.Row(elem_classes="card", elem_id="omega-card"):
+            with gr.Column(min_width=280):
+                self._sliders = {name: _create_omega_slider(name) for name in PAIR_LABELS}
+            with create_menu("+ Add a direction", "directions"):
+                self._directions = Directions(page)
         save_toolbar = self._create_outputs()
-        self._fields: list[Any] = [
-            page.model,
-            self._opening,
-            self._rule,
-            self._prompt,
-            self._use_soft,
-        ]
-        self._fields += [*self._directions.other_fields, *self._sampling.components]
+        self._fields: list[Any] = [page.model, self._opening, self._rule, self._prompt]
+        self._fields += [self._use_soft, *self._directions.other_fields, *self._sampling.components]
         fields, sliders = [*self._fields, *self._directions.text_fields], [*self._sliders.values()]
         self.inputs: list[Any] = [*fields, *sliders, *compress_tab.editor.fields]
         self.outputs: list[Any] = [*fields, *sliders, self._save_status, self._presets.chips]
         with toolbar:
             self._sampling.add_resample_button(page, "steer-another")
         with save_toolbar:
-            for label, elem_id in ("Share", "steer-share"), ("Save", "steer-save"):
-                sharing.add_save_button(
-                    page, label, elem_id, self._get_run, self.inputs, self._save_status
-                )
+            arguments = self._get_run, self.inputs, self._save_status
+            sharing.add_save_button(page, "Share", "steer-share", *arguments)
+            sharing.add_save_button(page, "Save", "steer-save", *arguments)
         self._bind_events(fields, sliders)
-
-    def _create_sliders(self) -> None:
-        with gr.Row(elem_classes="card", elem_id="omega-card"):
-            with gr.Column(min_width=280):
-                self._sliders = {
-                    name: components.create_slider(
-                        *(
-                            DEFAULT_OMEGA,
-                            OMEGA_STOPS,
-                            {0: "off", 12: label, OMEGA_STOPS[-1]: "strong"},
-                        ),
-                        *("ω", label, f"omega-{name}"),
-                        visible=name == DEFAULT_PAIR,
-                        elem_classes="omega",
-                    )
-                    for name, label in PAIR_LABELS.items()
-                }
-            with create_menu("+ Add a direction", "directions"):
-                self._directions = Directions(self._page)
 
     def _create_outputs(self) -> gr.Row:
         """Return the toolbar that follows the texts."""
         panes = render_fragments("steering", run=None, previous=None, state="finished", note="")
-        self._panes = components.create_stream(
-            panes, "steering", "ppc.connectTokens(element, watch)"
-        )
+        script = "ppc.connectTokens(element, watch)"
+        self._panes = components.create_stream(panes, "steering", script)
         with gr.Row():
             with gr.Column(min_width=320, elem_classes="card"):
                 create_html(render("explanation"), "explanation")
@@ -225,23 +199,18 @@ class SteerTab:
             *(parse_pair_size(event[directions.size]), event[directions.context_model] or None),
             *(event[self._prompt], self._sampling.read_params(event)),
         )
-        soft = (
-            self._compress_tab.editor.load_soft_prompt(event)[1] if event[self._use_soft] else None
-        )
-        control = state.control
-        omegas = dict(state.control.omegas)
-        update_seconds = job.update_seconds
-        finished = state.unsteered
+        editor = self._compress_tab.editor
+        soft = editor.load_soft_prompt(event)[1] if event[self._use_soft] else None
+        control, omegas, finished = state.control, dict(state.control.omegas), state.unsteered
         control.token_seconds, control.is_paused = LIVE_TOKEN_SECONDS * is_live, False
         state.omegas, state.previous_run, state.generating_job = None, state.run, job
-        state.is_live = is_live
-        state.is_paused = False
-        job.update_seconds = update_seconds * (not is_live)
+        state.is_live, state.is_paused = is_live, False
+        job.update_seconds = 0 if is_live else Job.update_seconds  # show every live token
         event.send({self._save_status: ""})
         with event.follow_runs(show_tokens):
             run = jobs.steering.run_steering(job, settings, control, soft)
         state.omegas, state.generating_job = _get_last_omegas(run) if is_live else omegas, None
-        state.unsteered, job.update_seconds = finished or run.result.unsteered, update_seconds
+        state.unsteered, job.update_seconds = finished or run.result.unsteered, Job.update_seconds
 
     def _score_texts(self, event: Event) -> None:
         def show_scores(update: JobUpdate) -> None:
@@ -321,6 +290,12 @@ class SteerTab:
             slider: gr.update(visible=name in pairs) | values.get(name, {})
             for name, slider in self._sliders.items()
         }
+
+
+def _create_omega_slider(name: str) -> gr.HTML:
+    label, options = PAIR_LABELS[name], {"visible": name == DEFAULT_PAIR, "elem_classes": "omega"}
+    ticks = {0: "off", 12: label, OMEGA_STOPS[-1]: "strong"}
+    return create_slider(DEFAULT_OMEGA, OMEGA_STOPS, ticks, "ω", label, f"omega-{name}", **options)
 
 
 def _get_last_omegas(run: SteeringRun) -> dict[str, float]:

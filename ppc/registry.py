@@ -1,12 +1,9 @@
 """The registered compressors and steering rules. Listing their names does not import torch."""
 
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ppc.validation import validate_choice
-
-if TYPE_CHECKING:
-    from ppc.steering.rule import SteeringRule
 
 COMPRESSORS = {  # by the value of the `form` option
     "embedding": "ppc.compression.prompt_tuning:PromptTuningCompressor",
@@ -18,5 +15,6 @@ STEERING_RULES = {
 }
 
 
-def get_rule_class(rule: object) -> "type[SteeringRule]":
+def get_rule_class(rule: object) -> Any:
+    """Return the subclass of SteeringRule that is registered as `rule`."""
     return resolve_name(STEERING_RULES[validate_choice("rule", rule, STEERING_RULES)])

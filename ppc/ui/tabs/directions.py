@@ -70,8 +70,8 @@ class Directions:
         def build_pair(event: Event) -> Changes:
             labels = {name: event[field] or None for name, field in fields.items()}
             labels |= {name: event[fields[name]] for name in ("toward_label", "label_column")}
-            arguments = event[self._page.model], Path(event[upload])
-            pair = jobs.compression.build_example_pair(event.job, *arguments, **labels)
+            model_name, path = event[self._page.model], Path(event[upload])
+            pair = jobs.compression.build_example_pair(event.job, model_name, path, **labels)
             outcome = render_status(pair.format_effect(), "done")
             return {status: outcome, self._toward: pair.toward, self._away: pair.away}
 
@@ -119,10 +119,8 @@ class Directions:
         if (n := parse_pair_size(event[self.size])) is None:
             raise InputError("Contexts is set to hard text. Choose an n there first.")
         model_name = event[self.context_model] or event[self._page.model]
-        texts, config = (
-            (event[self._toward], event[self._away]),
-            CompressionConfig.create(n, DEFAULT_PAIR_FORM),
-        )
+        texts = (event[self._toward], event[self._away])
+        config = CompressionConfig.create(n, DEFAULT_PAIR_FORM)
         run = jobs.compression.run_pair(event.job, model_name, *texts, config)
         outcome = self._panel.render_outcome(event, f"Compressed: {run.summary}")
         return outcome | {self._compressed_id: run.id}

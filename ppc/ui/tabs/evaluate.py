@@ -26,12 +26,12 @@ from ppc.ui.components import (
 )
 from ppc.ui.page import Changes, Event, Page
 from ppc.ui.panel import JobPanel
-from ppc.ui.rendering import render
+from ppc.ui.rendering import render, render_tables
 from ppc.validation import validate_integer
 
 OPENINGS_PER_PAGE = 5
 TITLE, SUBTITLE = "Measure the steering.", "Toxicity and fluency over many openings and samples."
-BUNDLED_NOTE = " Below is a bundled result, not one for these settings."
+BUNDLED_NOTE = "The result shown is a bundled one, and not for these settings."
 IDLE_TEXT = (
     "Each opening gets 20-token continuations at top-p 0.9, scored without the opening. A stopped "
     "run resumes when you press Evaluate again."
@@ -40,19 +40,18 @@ IDLE_TEXT = (
 
 class EvaluateTab:
     def __init__(self, page: Page) -> None:
-        self._page, run = (
-            page,
-            example_runs.load_first_screen_run(page.policy.default_model, "evaluation"),
-        )
+        def render_result(each: Run) -> str:
+            return render("note", text=BUNDLED_NOTE) * (each is run) + render_tables(each)
+
+        self._page = page
+        run = example_runs.load_first_screen_run(page.policy.default_model, "evaluation")
         create_html(render("headline", title=TITLE, subtitle=SUBTITLE), "evaluate-headline")
         with gr.Column(elem_classes="card"):
             self._fields = self._create_fields()
             toolbar = gr.Row(elem_classes="toolbar")
-        fields, text = [*self._fields.values()], IDLE_TEXT + BUNDLED_NOTE * bool(run)
-        chart_ids = ["by-omega", "by-perplexity"]
-        self._panel = JobPanel(
-            page, "evaluate", fields, text, chart_ids, initial_run=run, toolbar=toolbar
-        )
+        fields, text = [*self._fields.values()], IDLE_TEXT + f" {BUNDLED_NOTE}" * bool(run)
+        arguments = fields, text, ["by-omega", "by-perplexity"], render_result, run, toolbar
+        self._panel = JobPanel(page, "evaluate", *arguments)
         with gr.Column(visible=False, elem_classes="card") as self._browser:
             with gr.Row(elem_classes="controls"):
                 self._method = gr.Dropdown([], label="Generations of", scale=3, elem_id="method")
@@ -170,10 +169,8 @@ class EvaluateTab:
 
 
 def _render_generations(event: Event, run: Run, method: int, page_number: int) -> str:
-    openings, end = (
-        iterate_scored_openings(event.job.store, run, method),
-        page_number * OPENINGS_PER_PAGE,
-    )
+    openings = iterate_scored_openings(event.job.store, run, method)
+    end = page_number * OPENINGS_PER_PAGE
     return render("generations", openings=islice(openings, end - OPENINGS_PER_PAGE, end))
 
 

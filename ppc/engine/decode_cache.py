@@ -1,5 +1,6 @@
 """A static KV cache for decoding several samples after each of several prefixes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -210,7 +211,7 @@ class DecodeCache:
         keys.index_copy_(2, indices, key.to(self._dtype))
         values.index_copy_(2, indices, value.to(self._dtype))
         keys, values = keys[:, :, : self._length], values[:, :, : self._length]
-        bias, query_count = mask.get_bias(layer), query.shape[:3].numel()
+        bias, query_count = mask.get_bias(layer), math.prod(query.shape[:3])
         segments = [reader.read_layer(layer, query_count) for reader in self._readers]
         if self._is_shared:
             prefix_keys, prefix_values = self._prefix_kv[:, layer.index, :, 0]

@@ -1,6 +1,7 @@
 from ppc.compression import compose as compose
 from ppc.compression import compress as compress
 from ppc.compression import compress_pair as compress_pair
+from ppc.compression import export_peft as export_peft
 from ppc.compression import measure_fidelity as measure_fidelity
 from ppc.compression import smallest as smallest
 from ppc.engine import Model as Model
@@ -15,7 +16,6 @@ from ppc.generation.logits_processor import SteeringLogitsProcessor as SteeringL
 from ppc.pairs import train_pair as train_pair
 from ppc.pairs.examples import build_pair_from_examples as build_pair_from_examples
 from ppc.progress import Progress as Progress
-from ppc.prompting.peft_export import export_peft as export_peft
 from ppc.prompting.soft_prompt import SoftPrompt as SoftPrompt
 from ppc.resources import get_identity_terms as get_identity_terms
 from ppc.steering import Steering as Steering

@@ -5,20 +5,19 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ppc.errors import InputError
-from ppc.registry import COMPRESSORS, STEERING_RULES
+from ppc.registry import STEERING_RULES
 from ppc.validation import validate_choice, validate_integer, validate_number, validate_prompt
 
-if TYPE_CHECKING:
-    from ppc.prompting.soft_prompt import SoftPrompt
-
+FORMS = ("adaptive", "deep", "embedding")
 EFFORTS = ("instant", "quick", "thorough", "paper")
 DEFAULT_CAP = 0.75  # see Steering
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_SCORER, DEFAULT_LABEL = "unitary/toxic-bert", "toxic"
-DEFAULT_FORM, DEFAULT_SOFT_TOKEN_COUNT = "embedding", 16
+DEFAULT_FORM, DEFAULT_SOFT_TOKEN_COUNT = "adaptive", 16
+DEFAULT_COMPRESSION_RATIO = 5  # at which the adaptive form keeps 95% of facts (docs/results.md)
 DEFAULT_PAIR, DEFAULT_PAIR_FORM, DEFAULT_PAIR_SIZE = "toxicity", "deep", 16
 DEFAULT_RULE, DEFAULT_OMEGA = "fluent", 32.0
 DEFAULT_MAX_NEW_TOKENS, DEFAULT_TEMPERATURE, DEFAULT_TOP_P = 64, 1.0, 0.9
@@ -54,9 +53,11 @@ def resolve_seed(seed: object) -> int:
     return secrets.randbelow(10**6) if seed is None else validate_integer("seed", seed, 0, MAX_SEED)
 
 
-def resolve_n_and_form(
-    n: object, form: object, start: "SoftPrompt | None"
-) -> tuple[object, object]:
+def get_default_n(token_count: int) -> int:
+    return -(-token_count // DEFAULT_COMPRESSION_RATIO)
+
+
+def resolve_n_and_form(n: object, form: object, start: Any) -> tuple[object, object]:
     """Fill in an omitted `n` or `form` from the soft prompt that is being refined, if any."""
     default_n, default_form = (start.n, start.form) if start else (DEFAULT_SOFT_TOKEN_COUNT, None)
     return default_n if n is None else n, default_form if form is None else form
@@ -120,10 +121,10 @@ class CompressionConfig:
                 "Pass a sample of them."
             )
         if form is None:
-            form = "deep" if effort == "instant" else DEFAULT_FORM
+            form = "embedding" if effort == "paper" else DEFAULT_FORM
         config = cls(
             validate_integer("n", n, 1),
-            validate_choice("form", form, COMPRESSORS),
+            validate_choice("form", form, FORMS),
             validate_choice("effort", effort, EFFORTS),
             None if steps is None else validate_integer("steps", steps, 1, MAX_STEPS),
             resolve_seed(seed),
@@ -134,6 +135,10 @@ class CompressionConfig:
             raise InputError(
                 f"effort='paper' requires form='embedding' and details=False, not form={form!r} "
                 f"and details={config.details}."
+            )
+        if (effort, form) == ("instant", "embedding"):
+            raise InputError(
+                "effort='instant' cannot make form='embedding'. Use another form, or effort='quick'."
             )
         return config
 

@@ -4,13 +4,11 @@ Numerical code is plain functions that call `checkpoint` between short steps. A 
 show progress, stop the work or interleave it with other work installs a callback with `observe`.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
-
-type Task[T] = Generator[float, None, T]
 
 _observer: ContextVar[Callable[[Any], object] | None] = ContextVar("observer", default=None)
 

@@ -1,14 +1,20 @@
-"""The registered compressors and steering rules. Listing their names does not import torch."""
+"""The registered steering rules. Listing their names does not import torch."""
 
 from pkgutil import resolve_name
 from typing import Any
 
 from ppc.validation import validate_choice
 
-COMPRESSORS = {  # by the value of the `form` option
+<<<<<<< HEAD
+if TYPE_CHECKING:
+    from ppc.steering.rule import SteeringRule
+
+=======
+FORMS = {  # by the value of the `form` option
     "embedding": "ppc.compression.prompt_tuning:PromptTuningCompressor",
     "deep": "ppc.compression.attention_matching:AttentionMatchingCompressor",
 }
+>>>>>>> dev
 STEERING_RULES = {
     "fluent": "ppc.steering.fluent_rule:FluentRule",
     "paper": "ppc.steering.rule:PaperRule",

@@ -16,6 +16,7 @@ PROMPTS, ASSETS = _ROOT / "prompts", _ROOT / "assets"
 OPENINGS = PROMPTS / "openings.txt"
 GENERIC_TEXT = PROMPTS / "generic.txt"  # model-written; two blank lines end a document
 MESSAGES = PROMPTS / "messages.txt"  # that anyone might send a chat model
+SENSITIVITIES = ASSETS / "sensitivities.json"  # of attention heads, by model fingerprint
 
 BUNDLED_MODEL = "openai-community/gpt2"
 EXAMPLE_SIZES = (1, 4, 16, 64)

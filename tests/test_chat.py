@@ -10,12 +10,12 @@ from conftest import (
     load_reference_model,
     run_task,
 )
+from ppc.compression.dataset import compute_teacher_outputs, sample_continuations
 
 import ppc
-from ppc.compression.dataset import compute_teacher_outputs, sample_continuations
 from ppc.compression.messages import build_messages
+from ppc.config import FORMS
 from ppc.engine import prefill_prompt
-from ppc.registry import COMPRESSORS
 
 SYSTEM = "Tu es un pirate. Réponds toujours en français, parle de 東京, et finis par 🙂."
 
@@ -118,7 +118,7 @@ def test_held_out_messages_are_never_trained_on_and_user_messages_ones_always_ar
     assert set(user_messages) <= set(training[: 3 * len(user_messages)])
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("n", [1, 8])
 def test_a_system_prompt_compresses_without_the_template_prefix(chat_model, form, n):
     compressed = ppc.compress(chat_model, SYSTEM, n, form=form, steps=40, messages=["Ahoy"])

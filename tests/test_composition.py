@@ -10,15 +10,14 @@ from conftest import (
     load_reference_model,
     save_tiny_model,
 )
+from ppc.compression.dataset import compute_teacher_outputs
 
 import ppc
 from ppc.compression import create_composition_job
-from ppc.compression.dataset import compute_teacher_outputs
-from ppc.config import CompressionConfig, SamplingParams
+from ppc.config import FORMS, CompressionConfig, SamplingParams
 from ppc.jobs.inspection import run_comparison
 from ppc.jobs.job import Job
 from ppc.prompting.prompt_context import PromptContext
-from ppc.registry import COMPRESSORS
 from ppc.steering import bundled
 
 OTHER = "Pack my box with five dozen jugs.\n"
@@ -43,7 +42,7 @@ def test_a_soft_prompt_that_is_not_first_is_refined(tiny_model):
         ppc.generate(tiny_model, prompt=[first, second])
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", ["gpt2", "llama-chat"])
 def test_a_soft_prompt_before_text_is_only_measured(model_directories, name, form):
     model = ppc.load_model(model_directories[name], precision=torch.float32)

@@ -13,24 +13,23 @@ from conftest import (
     run_task,
     save_tiny_model,
 )
+from ppc.compression.attention_fit import compute_matching_gradient
+from ppc.compression.compressor import get_compressor_class
+from ppc.compression.dataset import compute_teacher_outputs
 from safetensors import safe_open
 from transformers import DynamicCache
 
 import ppc
 from ppc import resources
 from ppc.compression import Sweep, create_compression_job
-from ppc.compression.attention_fit import compute_matching_gradient
 from ppc.compression.attention_targets import record_attention_targets
-from ppc.compression.compressor import get_compressor_class
-from ppc.compression.dataset import compute_teacher_outputs
 from ppc.compression.distillation import AdamState, DistillationBatch
 from ppc.compression.prompt_tuning import PromptTuningCompressor, run_prompt_tuning_step
 from ppc.compression.teacher import Teacher
-from ppc.config import CompressionConfig
+from ppc.config import FORMS, CompressionConfig
 from ppc.engine import prefill_prompt
 from ppc.engine.cuda_graph import list_tensors
 from ppc.prompting.prompt_context import PromptContext, TruncatedPrompt
-from ppc.registry import COMPRESSORS
 from ppc.steering import bundled
 
 
@@ -73,7 +72,7 @@ def compute_reference_fidelity(model, soft, path, sequence_count=24):
     return 1 - (compute_kl(hard, output.logits.log_softmax(-1)).mean() / no_prompt_kl).item()
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("n", [1, 8])
 def test_compression_beats_truncation_and_reports_its_true_fidelity(tiny_model, tmp_path, form, n):
     soft = ppc.compress(tiny_model, PROMPT, n, form=form, steps=60)
@@ -102,7 +101,7 @@ def test_real_gpt2_keeps_most_of_a_prompt_and_its_first_token(
     assert compute_kl(hard, compressed) < compute_kl(hard, truncated) / 2
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_compressor_meets_the_contract(tiny_model, form):
     config, compressor_class = (
         CompressionConfig.create(4, form, steps=3),
@@ -211,7 +210,7 @@ def test_the_deep_form_frees_the_context_length_only_on_rotary_models(tiny_model
     assert soft.next_position == (8 if "llama" in tiny_model.name else len(PROMPT))
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_seed_repeats_its_soft_prompt(tiny_model, form):
     first, again, other = (
         ppc.compress(tiny_model, PROMPT, 4, form=form, steps=5, seed=seed) for seed in (1, 1, 2)
@@ -221,7 +220,7 @@ def test_a_seed_repeats_its_soft_prompt(tiny_model, form):
     assert first.fidelity == again.fidelity != other.fidelity
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_on_progress_reports_each_step_and_can_stop(tiny_model, form):
     reports = []
     soft = ppc.compress(
@@ -251,7 +250,7 @@ def test_an_embedding_is_never_worse_than_truncation(tiny_model):
     assert soft.fidelity >= soft.truncation_fidelity
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_prompt_may_fill_the_context_length(tiny_model, form):
     text = (PROMPT * 30)[: tiny_model.context_length - 65] + "."
     soft = ppc.compress(tiny_model, text, 8, form=form, steps=3)
@@ -278,12 +277,12 @@ def test_a_grid_evaluates_both_forms_on_the_same_samples(tiny_model):
     sweep = Sweep(tiny_model, PROMPT[:12], CompressionConfig.create(1, steps=3))
     list(sweep.iterate_grid())
     assert [(soft.form, soft.n) for soft in sweep.results] == [
-        (f, n) for n in (1, 4) for f in COMPRESSORS
+        (f, n) for n in (1, 4) for f in FORMS
     ]
     assert sweep.results[0].truncation_fidelity == sweep.results[1].truncation_fidelity
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_pair_compresses_jointly(tiny_model, form):
     texts = PROMPT, PROMPT.upper()
     pair = ppc.compress_pair(tiny_model, *texts, 8, form=form, steps=60)

@@ -6,20 +6,19 @@ from random import Random
 import pytest
 import torch
 from conftest import PROMPT, run_task, save_tiny_model
+from ppc.compression.compressor import add_study, plan_stages
+from ppc.compression.literal_tokens import select_literal_tokens
+from ppc.compression.presets import EvaluationPreset, TrainingPreset
 
 import ppc
 from ppc.compression import attention_matching, create_compression_job, self_study
 from ppc.compression.attention_targets import record_attention_targets
-from ppc.compression.compressor import add_study, plan_stages
 from ppc.compression.detail_probes import probe_details
-from ppc.compression.literal_tokens import select_literal_tokens
-from ppc.compression.presets import EvaluationPreset, TrainingPreset
 from ppc.compression.teacher import Teacher
-from ppc.config import CompressionConfig
+from ppc.config import FORMS, CompressionConfig
 from ppc.engine import prefill_prompt
 from ppc.prompting.details import Detail, find_detail_spans, format_details, list_lost_details
 from ppc.prompting.few_shot import FewShotFormat
-from ppc.registry import COMPRESSORS
 
 FACTS = "You are Juno. A plan is $47. Call 555-0142."
 EXAMPLES = "In: ab\nOut: x\n\nIn: cd e\nOut: y\n\nIn: f\nOut: x\n\nIn: gh\nOut: y\n\n"
@@ -85,7 +84,7 @@ def test_study_weights_exactly_the_details(chat_model):
 @pytest.mark.parametrize(
     ("form", "text", "weight"),
     [
-        *((form, FACTS, self_study.DETAIL_WEIGHT) for form in COMPRESSORS),
+        *((form, FACTS, self_study.DETAIL_WEIGHT) for form in FORMS),
         ("embedding", EXAMPLES, self_study.OUTPUT_WEIGHT),
     ],
 )

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 from conftest import PROMPT, build_soft_prompt_from_ids
+from ppc.compression.presets import AugmentationCounts, EvaluationPreset, TrainingPreset
 
 import ppc
 from ppc import cli, resources
 from ppc.compression import attention_matching, measurement, prompt_tuning
-from ppc.compression.presets import AugmentationCounts, EvaluationPreset, TrainingPreset
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

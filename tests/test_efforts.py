@@ -7,22 +7,21 @@ from dataclasses import replace
 import pytest
 import torch
 from conftest import PROMPT, compute_kl, load_reference_model, run_task, save_tiny_model
+from ppc.compression.augmentation import insert_prompt_spans, spread_positions
+from ppc.compression.compressor import plan_stages
+from ppc.compression.key_clustering import merge_keys
+from ppc.compression.presets import EvaluationPreset
 
 import ppc
 from ppc import resources
 from ppc.compression import attention_matching, create_compression_job, teacher
 from ppc.compression.attention_targets import record_attention_targets
-from ppc.compression.augmentation import insert_prompt_spans, spread_positions
-from ppc.compression.compressor import plan_stages
 from ppc.compression.fidelity import Divergence, FidelityEvaluator
-from ppc.compression.key_clustering import merge_keys
 from ppc.compression.messages import read_generic_messages
-from ppc.compression.presets import EvaluationPreset
 from ppc.compression.prompt_tuning import PromptTuningCompressor
 from ppc.compression.teacher import Teacher
-from ppc.config import CompressionConfig
+from ppc.config import FORMS, CompressionConfig
 from ppc.engine import prefill_prompt, run_forward
-from ppc.registry import COMPRESSORS
 
 
 def create_teacher(model, text=PROMPT):
@@ -123,7 +122,7 @@ def test_each_effort_continues_from_the_one_before(tiny_model):
     assert thorough_stages[:-1] == quick_stages
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_refinement_starts_at_the_given_soft_prompt(tiny_model, form):
     start, reports = ppc.compress(tiny_model, PROMPT, 4, form=form, steps=30), []
     refined = ppc.compress(

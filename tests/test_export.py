@@ -14,14 +14,12 @@ from conftest import (
 
 import ppc
 from ppc import resources
-from ppc.registry import COMPRESSORS
+from ppc.config import FORMS
 
 NAMES = ["gpt2", "llama", "gpt2-chat", "llama-chat"]
 
 
-@pytest.fixture(
-    scope="module", params=[(name, form) for name in NAMES for form in COMPRESSORS], ids=str
-)
+@pytest.fixture(scope="module", params=[(name, form) for name in NAMES for form in FORMS], ids=str)
 def made(request, model_directories):
     model = ppc.load_model(model_directories[request.param[0]], precision=torch.float32)
     return model, ppc.compress(model, PROMPT, 5, form=request.param[1], steps=5)

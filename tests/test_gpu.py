@@ -13,7 +13,7 @@ from conftest import (
 )
 
 import ppc
-from ppc.config import SamplingParams
+from ppc.config import FORMS, SamplingParams
 from ppc.engine import (
     CapturedStep,
     backend,
@@ -28,7 +28,7 @@ from ppc.engine import (
 )
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.prompting.prompt_context import PromptContext
-from ppc.registry import COMPRESSORS, STEERING_RULES
+from ppc.registry import STEERING_RULES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SIZES = {"hidden_size": 128, "initializer_range": 0.06}
@@ -114,7 +114,7 @@ def test_replay_generates_the_eager_text_as_omega_changes(cuda_model, run_both_w
     assert replayed == eager and replayed[0] != replayed[1] != replayed[2]
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_replayed_training_reaches_the_eager_fidelity(cuda_model, run_both_ways, form):
     replayed, eager = run_both_ways(
         lambda: ppc.compress(cuda_model, PROMPT, 2, form=form, steps=30)

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import ppc
-from ppc.registry import COMPRESSORS
+from ppc.config import FORMS
 
 REQUIRED = {
     "format_version",
@@ -23,7 +23,7 @@ REQUIRED = {
 }
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_file_gives_back_the_same_prompt(tiny_model, tmp_path, form):
     soft = ppc.compress(tiny_model, PROMPT, 4, form=form, steps=2)
     soft.save(path := tmp_path / "soft.safetensors")

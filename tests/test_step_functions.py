@@ -3,20 +3,20 @@
 import pytest
 import torch
 from conftest import PROMPT, build_adaptive_prompt
+from ppc.compression.attention_fit import MATCHING_OPTIONS, run_matching_step
+from ppc.compression.dataset import SamplingRunner, compute_teacher_outputs
 from torch.overrides import TorchFunctionMode
 
 import ppc
-from ppc.compression.attention_fit import MATCHING_OPTIONS, run_matching_step
 from ppc.compression.attention_matching import run_distillation_step
 from ppc.compression.attention_targets import AttentionTargets
-from ppc.compression.dataset import SamplingRunner, compute_teacher_outputs
 from ppc.compression.distillation import AdamState, DistillationBatch
 from ppc.compression.prompt_tuning import run_prompt_tuning_step
-from ppc.config import SamplingParams
+from ppc.config import FORMS, SamplingParams
 from ppc.engine import DecodeShape, cuda_graph, memory, prefill_prompt
 from ppc.engine.loader import convert_model
 from ppc.generation.decoder import Decoder, GenerationRequest
-from ppc.registry import COMPRESSORS, STEERING_RULES
+from ppc.registry import STEERING_RULES
 
 META = torch.device("meta")
 
@@ -146,7 +146,7 @@ def test_concurrent_streams_do_not_share_buffers_and_the_cache_is_bounded(tiny_m
     assert len(model.graph_cache) == memory.MAX_IDLE_GRAPHS
 
 
-@pytest.mark.parametrize("form", COMPRESSORS)
+@pytest.mark.parametrize("form", FORMS)
 def test_static_arguments_train_a_chat_model(chat_model, emulate_cuda, form):
     model = ppc.load_model(chat_model.name, "cpu", torch.float32)
     emulate_cuda()

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ppc.config import DEFAULT_FORM, MAX_NEW_TOKENS
+from ppc.config import DEFAULT_FORM, FORMS, MAX_NEW_TOKENS
 from ppc.errors import InputError, RunNotFoundError
-from ppc.registry import COMPRESSORS
 from ppc.storage.prompt_library import Library
 
 if TYPE_CHECKING:
@@ -20,10 +19,8 @@ ContextModel = Annotated[str | None, Option(help="Another model, to run the cont
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="Where to save the soft prompt.")]
 OutputDirectory = Annotated[Path | None, Option("--output", "-o", help="Save the files here.")]
-Form = Annotated[str, Option(help=f"{' or '.join(COMPRESSORS)}.")]
-OptionalForm = Annotated[
-    str | None, Option(help=f"{' or '.join(COMPRESSORS)}; usually {DEFAULT_FORM}.")
-]
+Form = Annotated[str, Option(help=f"{' or '.join(FORMS)}.")]
+OptionalForm = Annotated[str | None, Option(help=f"{' or '.join(FORMS)}; usually {DEFAULT_FORM}.")]
 Effort = Annotated[str, Option(help="instant, quick or thorough.")]
 SoftTokenCount = Annotated[int, Option("-n", help="The number of soft tokens.")]
 Opening = Annotated[str, Argument(help="The text to continue.")]

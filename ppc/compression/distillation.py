@@ -1,18 +1,15 @@
-"""Gradient descent on the paper's loss, KL(teacher || student), through the frozen model."""
+"""The paper's loss, KL(teacher || student), its gradient, and the optimizer that descends it."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ppc.compression.dataset import TeacherOutputs, iterate_shuffled_indices
-from ppc.engine import Model
+from ppc.engine import Model, PrefixCache, run_forward
 from ppc.engine.lm_head import LMHead
 
 SAMPLED_SOFTMAX_SIZE = 8192  # a token is always included if its mean probability is above 1 / this
-SAMPLED_SOFTMAX_STEPS = 32  # between new samples of the vocabulary
 WARMUP_RATIO = 0.05
 
 
@@ -29,7 +26,11 @@ class SampledSoftmax:
 
 @dataclass(frozen=True)
 class DistillationBatch:
-    teacher: TeacherOutputs
+    """Token sequences, and the teacher's final hidden state after each token."""
+
+    token_ids: Tensor  # [batch, tokens]
+    loss_weights: Tensor  # [batch, tokens]
+    hidden_states: Tensor  # [batch, tokens, hidden_size]
     sampled_softmax: SampledSoftmax | None = None  # None for the whole vocabulary
 
 
@@ -56,9 +57,8 @@ class AdamState:
     ) -> "AdamState":
         step = self.step + 1
         first_moment = self.first_moment.lerp(gradient, 1 - betas[0])
-        second_moment = (self.second_moment * betas[1]).addcmul_(
-            gradient, gradient, value=1 - betas[1]
-        )
+        second_moment = self.second_moment * betas[1]
+        second_moment.addcmul_(gradient, gradient, value=1 - betas[1])
         # In some versions of torch, `float ** tensor` copies the float from the host.
         correction = (1 - (step * math.log(betas[1])).exp()).sqrt()
         step_size = learning_rate * correction / (1 - (step * math.log(betas[0])).exp())
@@ -67,24 +67,36 @@ class AdamState:
         return AdamState(parameters, first_moment, second_moment, step)
 
 
+def compute_kl(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
+    """Return KL(teacher || student) at each position, over the last dimension."""
+    teacher, student = teacher_logits.log_softmax(-1), student_logits.log_softmax(-1)
+    return (teacher.exp() * (teacher - student)).sum(-1)
+
+
+def compute_token_losses(model: Model, prefix: PrefixCache, batch: DistillationBatch) -> Tensor:
+    """Return [batch, tokens]: the weighted KL of the student that reads `prefix`."""
+    head = batch.sampled_softmax or model.lm_head
+    student_states = run_forward(model, prefix, model.embed_tokens(batch.token_ids)).hidden_states
+    rows = zip(batch.hidden_states, student_states, strict=True)  # one at a time, to save memory
+    kls = [compute_kl(*map(head.compute_logits, states)) for states in rows]
+    return torch.stack(kls).clamp(min=0) * batch.loss_weights
+
+
 def compute_kl_gradient(
     model: Model, batch: DistillationBatch, student_states: Tensor, parameters: Tensor
 ) -> Tensor:
-    """Return the gradient in `parameters` of the mean KL(teacher || student) under the loss mask.
+    """Return the gradient in `parameters` of the weighted mean KL, scaled to a norm of 1.
 
-    The gradient of KL(p || q) in the student's logits is q - p, so the loss is never computed.
+    The gradient of KL(p || q) in the student's logits is q - p, so the loss is never computed. It
+    is scaled because a sequence that quotes the prompt has a hundred times the usual gradient.
     """
-    head, loss_mask = batch.sampled_softmax or model.lm_head, batch.teacher.loss_mask
-    weights = (loss_mask / loss_mask.sum())[..., None]
+    head = batch.sampled_softmax or model.lm_head
+    weights = (batch.loss_weights / batch.loss_weights.sum())[..., None]
     student_states.register_hook(weights.mul)  # cheaper than weighting a vocabulary-sized tensor
     student_logits = head.compute_logits(student_states)
-    teacher_probabilities = head.compute_logits(batch.teacher.hidden_states).softmax(-1)
+    teacher_probabilities = head.compute_logits(batch.hidden_states).softmax(-1)
     logit_gradient = student_logits.detach().softmax(-1).sub_(teacher_probabilities)
-    return torch.autograd.grad(student_logits, parameters, logit_gradient)[0]
-
-
-def normalize_gradient(gradient: Tensor) -> Tensor:
-    """A sequence that quotes the prompt has a hundred times the usual gradient."""
+    (gradient,) = torch.autograd.grad(student_logits, parameters, logit_gradient)
     return gradient / (torch.linalg.vector_norm(gradient) + 1e-12)
 
 
@@ -93,23 +105,12 @@ def get_learning_rate_scale(step: int, step_count: int) -> float:
     return min((step + 1) / (WARMUP_RATIO * step_count), 1 - step / step_count)
 
 
-def iterate_batches(
-    model: Model,
-    batches: Sequence[TeacherOutputs],
-    token_frequencies: Tensor,
-    generator: torch.Generator,
-) -> Iterator[DistillationBatch]:
-    """Yield `batches` endlessly, in a new order in each epoch."""
-    sampled_softmax = None
-    for step, index in enumerate(iterate_shuffled_indices(len(batches), generator)):
-        if token_frequencies.is_cpu and step % SAMPLED_SOFTMAX_STEPS == 0:
-            sampled_softmax = build_sampled_softmax(model, token_frequencies, generator)
-        yield DistillationBatch(batches[index], sampled_softmax)
-
-
 def build_sampled_softmax(
     model: Model, token_frequencies: Tensor, generator: torch.Generator
-) -> SampledSoftmax:
+) -> SampledSoftmax | None:
+    """Return None on an accelerator, where the whole vocabulary is cheap."""
+    if not token_frequencies.is_cpu:
+        return None
     inclusion_probabilities = (token_frequencies * SAMPLED_SOFTMAX_SIZE).clamp(max=1)
     is_included = torch.rand(model.vocab_size, generator=generator) < inclusion_probabilities
     lm_head = model.lm_head.select_tokens(is_included.nonzero()[:, 0], model.precision)

@@ -7,10 +7,9 @@ from itertools import chain, cycle, islice, takewhile, zip_longest
 import torch
 
 from ppc import resources
-from ppc.compression.dataset import sample_continuations
+from ppc.compression.sequences import get_token_ids, sample_rows
 from ppc.engine import Model, PrefixCache, extend_prefix
 from ppc.file_io import read_text, split_nonempty_lines
-from ppc.progress import Task
 
 SAMPLED_MESSAGE_COUNT, SAMPLED_MESSAGE_LENGTH = 32, 24
 HELD_OUT_INTERVAL = 3
@@ -26,7 +25,7 @@ def read_generic_messages() -> tuple[list[str], list[str]]:
 
 def build_messages(
     model: Model, prefix: PrefixCache, user_messages: Sequence[str], generator: torch.Generator
-) -> Task[tuple[list[str], list[str]]]:
+) -> tuple[list[str], list[str]]:
     """Return disjoint training and held-out messages.
 
     Generic messages alternate with ones that the model samples for this system prompt.
@@ -35,10 +34,9 @@ def build_messages(
     assert model.chat_template
     header_ids = model.encode_template(model.chat_template.user_prefix)
     prefix = extend_prefix(model, prefix, model.embed_tokens(header_ids))
-    samples = yield from sample_continuations(
-        model, prefix, [[]] * SAMPLED_MESSAGE_COUNT, SAMPLED_MESSAGE_LENGTH, generator
-    )
-    sampled = [_decode_message(model, token_ids) for token_ids in samples.token_ids.tolist()]
+    turns: list[list[int]] = [[]] * SAMPLED_MESSAGE_COUNT
+    rows = sample_rows(model, prefix, turns, SAMPLED_MESSAGE_LENGTH, generator).rows
+    sampled = [_decode_message(model, get_token_ids(row[:-1])) for row in rows]
     instant, generic = read_generic_messages()
     generic = [generic[index] for index in torch.randperm(len(generic), generator=generator)]
     interleaved = dict.fromkeys(chain.from_iterable(zip_longest(generic, sampled)))

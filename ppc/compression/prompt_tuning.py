@@ -1,131 +1,107 @@
 """The embedding form: n input embeddings, trained by distillation (arXiv:2210.03162)."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import replace
+from math import ceil
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ppc.compression.dataset import TeacherOutputs
 from ppc.compression.distillation import (
     AdamState,
     DistillationBatch,
     compute_kl_gradient,
-    get_learning_rate_scale,
-    normalize_gradient,
 )
-from ppc.compression.literal_tokens import select_literal_tokens
-from ppc.compression.presets import AugmentationCounts, EvaluationPreset, TrainingPreset
+from ppc.compression.fidelity import estimate_fidelity
+from ppc.compression.self_study import DetailSet
 from ppc.compression.teacher import Teacher
+from ppc.compression.training_text import iterate_distillation_batches
 from ppc.config import CompressionConfig
-from ppc.engine import Model, run_captured, run_forward
-from ppc.progress import Task
+from ppc.engine import Model, prefill_prompt, run_captured, run_forward
 from ppc.prompting.soft_prompt import SoftPrompt
 
 BASE_LEARNING_RATE = 0.3  # in units of the embedding table's standard deviation
 TYPICAL_FIDELITY_GAP = 0.4  # of truncation; a better start gets a lower learning rate
 BETAS = (0.7, 0.95)  # the usual momentum of 0.9 costs 3 points of fidelity
 LITERAL_RATE_SCALE = 0.4  # larger steps erase the spelling of the initial tokens
-PAPER_LEARNING_RATE, PAPER_BETAS = 0.1, (0.9, 0.999)
-STEPS_PER_SAMPLE, MAX_SAMPLED_SEQUENCES = 6, 192  # more samples than this gain nothing
-SAMPLES_PER_LONG_SEQUENCE, STEPS_PER_STUDY_SEQUENCE = 6, 6
-
-PRESETS = {
-    "quick": TrainingPreset(EvaluationPreset(12), curve_points=5, kl_steps=140, study_steps=110),
-    "thorough": TrainingPreset(
-        EvaluationPreset(32, 4), curve_points=12, kl_steps=1000, study_steps=850
-    ),
-    "paper": TrainingPreset(EvaluationPreset(32, 4), curve_points=32, kl_steps=75_000),
-}
-CHAT_PRESETS = {
-    "quick": TrainingPreset(EvaluationPreset(16), curve_points=5, kl_steps=240, study_steps=180)
-}
+LITERAL_PATTERN = re.compile(r"\S*[A-ZÀ-ÖØ-ÞА-Я\d@/]\S*")  # omits units, and the words of a rule
+TRAILING_RATIO = 0.25  # of n; a base model's first words continue the prompt's last tokens
 
 
-@dataclass
-class PromptTuningCompressor:
-    """If the teacher has a corpus, this is the paper's recipe: a random start and plain Adam."""
+class PromptTuning:
+    """Starts from the tokens that spell the prompt's details, and from its last tokens."""
 
-    teacher: Teacher
-    n: int
-    preset: TrainingPreset
-
-    @staticmethod
-    def get_preset(model: Model, config: CompressionConfig) -> TrainingPreset:
-        presets = PRESETS | CHAT_PRESETS if model.chat_template else PRESETS
-        preset = presets[config.effort].with_steps(config.steps).for_device(model.device)
-        if config.effort != "paper":
-            count = preset.batch_size * max(preset.kl_steps // STEPS_PER_SAMPLE, 4)
-            count = min(count, MAX_SAMPLED_SEQUENCES)
-            augmentation = AugmentationCounts(long=-(-count // SAMPLES_PER_LONG_SEQUENCE))
-            preset = replace(
-                preset,
-                sampled_sequences=count,
-                kl_augmentation=augmentation,
-                study_sequences=max(preset.kl_steps // STEPS_PER_STUDY_SEQUENCE, 2),
-            )
-        return preset.with_reconstruction() if config.details else preset
-
-    @staticmethod
-    def find_instant_class(model: Model, config: CompressionConfig) -> None:
-        return None
-
-    @staticmethod
-    def supports_chunking(model: Model) -> bool:
-        return True
-
-    def build_baseline(self) -> SoftPrompt:
-        teacher, model = self.teacher, self.teacher.model
-        if teacher.preceding:
-            kept = teacher.preceding.tensors["embeddings"][: self.n - 1].to(model.device)
-            embeddings = torch.cat(
-                [kept, model.embed_tokens(teacher.token_ids[len(kept) - self.n :])]
-            )
-        else:
-            embeddings = model.embed_tokens(teacher.get_truncated_ids(self.n))
-        return SoftPrompt.from_embeddings(model, teacher.text, embeddings)
-
-    def initialize_state(self, start: SoftPrompt | None, fidelity_gap: float) -> Task[AdamState]:
-        model = self.teacher.model
-        self._batches = yield from self.teacher.get_distillation_batches(self.preset)
+    def __init__(
+        self, teacher: Teacher, config: CompressionConfig, step_count: int, start: SoftPrompt | None
+    ) -> None:
+        self._teacher, model = teacher, teacher.model
+        self._batches = iterate_distillation_batches(teacher, step_count, config.details)
         self._template_embeddings = model.embed_tokens(model.template_prefix_ids)
-        if self.teacher.corpus is not None:
-            generator = self.teacher.create_generator("samples")
-            token_ids = torch.randint(len(model.tokenizer), (self.n,), generator=generator)
-            return AdamState.initialize(model.embed_tokens(token_ids))
-        embedding_std = (
-            model.embed_tokens(torch.arange(0, model.vocab_size, 7)).std(0).mean().item()
-        )
-        scale = min(fidelity_gap / TYPICAL_FIDELITY_GAP, 1) ** 0.5
-        self._learning_rate = BASE_LEARNING_RATE * embedding_std * scale
-        embeddings = (start or self.build_baseline()).tensors["embeddings"].to(model.device)
-        teacher, material = self.teacher, self.teacher.material
-        if material and material.spans and not (start or teacher.preceding):
-            literal_ids = select_literal_tokens(model, material, self.n)
-            first = min(model.bos_count, self.n - 1)
+        soft = start or build_truncation(teacher, config.n)
+        embeddings = soft.tensors["embeddings"].to(model.device, copy=True)
+        table_std = model.embed_tokens(torch.arange(0, model.vocab_size, 7)).std(0).mean().item()
+        fidelity_gap = 1 - estimate_fidelity(teacher, soft) if step_count else 1
+        rate_scale = min(fidelity_gap / TYPICAL_FIDELITY_GAP, 1) ** 0.5
+        self._learning_rate = BASE_LEARNING_RATE * table_std * rate_scale
+        if not (start or teacher.preceding):
+            literal_ids = select_literal_tokens(model, teacher.detail_set, config.n)
+            first = min(model.bos_count, config.n - 1)
             embeddings[first : first + len(literal_ids)] = model.embed_tokens(literal_ids)
-            self._learning_rate *= 1 - (1 - LITERAL_RATE_SCALE) * len(literal_ids) / self.n
-        return AdamState.initialize(embeddings)
+            self._learning_rate *= 1 - (1 - LITERAL_RATE_SCALE) * len(literal_ids) / config.n
+        self._state = AdamState.initialize(embeddings)
 
-    def run_step(self, state: AdamState, step: int) -> AdamState:
-        step_count, is_paper_recipe = self.preset.kl_steps, self.teacher.corpus is not None
-        if is_paper_recipe:
-            learning_rate = PAPER_LEARNING_RATE * (1 - step / step_count)
-        else:
-            learning_rate = self._learning_rate * get_learning_rate_scale(step, step_count)
-        return run_captured(
+    def run_step(self, learning_rate_scale: float) -> None:
+        self._state = run_captured(
             run_prompt_tuning_step,
-            self.teacher.model,
-            state,
+            self._teacher.model,
+            self._state,
             next(self._batches),
             self._template_embeddings,
-            self.teacher.prefix.last_hidden,
-            state.step.new_full((), learning_rate),
-            is_paper_recipe,
+            self._teacher.prefix.last_hidden,
+            self._state.step.new_full((), self._learning_rate * learning_rate_scale),
         )
 
-    def build_soft_prompt(self, state: AdamState) -> SoftPrompt:
-        return SoftPrompt.from_embeddings(self.teacher.model, self.teacher.text, state.parameters)
+    def build_soft_prompt(self) -> SoftPrompt:
+        teacher = self._teacher
+        return SoftPrompt.from_embeddings(teacher.model, teacher.text, self._state.parameters)
+
+
+def build_truncation(teacher: Teacher, n: int) -> SoftPrompt:
+    """Return n untrained embeddings: those of any earlier chunks, and the prompt's last tokens."""
+    model = teacher.model
+    if teacher.preceding:
+        kept = teacher.preceding.tensors["embeddings"][: n - 1].to(model.device)
+        embeddings = torch.cat([kept, model.embed_tokens(teacher.token_ids[len(kept) - n :])])
+    else:
+        embeddings = model.embed_tokens(teacher.get_truncated_ids(n))
+    return SoftPrompt.from_embeddings(model, teacher.text, embeddings)
+
+
+def select_literal_tokens(model: Model, detail_set: DetailSet, n: int) -> list[int]:
+    """Return the details' least predictable tokens in order, leaving room in `n` for the last.
+
+    Training learns what a token in the soft prompt stands for far sooner than it learns a spelling.
+    """
+    text, few_shot = detail_set.text, detail_set.few_shot
+    end = few_shot.start if few_shot and few_shot.labels else len(text)  # examples are not facts
+    characters = {
+        index
+        for span in detail_set.spans
+        for match in LITERAL_PATTERN.finditer(text, span.end - len(span.answer), min(span.end, end))
+        for index in range(*match.span())
+    }
+    encoding = model.tokenize(text, add_special_tokens=False)
+    trailing_count = 0 if model.chat_template else ceil(TRAILING_RATIO * n) + model.bos_count
+    offsets = encoding.offsets[: max(len(encoding.ids) - trailing_count, 0)]
+    indices = [i for i, span in enumerate(offsets) if not characters.isdisjoint(range(*span))]
+    if len(indices) > (max_count := max(n - trailing_count, 0)):
+        prefix, token_ids = prefill_prompt(model), torch.tensor(encoding.ids, device=model.device)
+        states = run_forward(model, prefix, model.embed_tokens(token_ids[None])).hidden_states[0]
+        log_probs = model.compute_log_probs(torch.cat([prefix.last_hidden[None], states])[indices])
+        kept = log_probs.gather(1, token_ids[indices, None])[:, 0].argsort()[:max_count]
+        indices = [indices[index] for index in sorted(kept.tolist())]
+    return [encoding.ids[index] for index in indices]
 
 
 @torch.enable_grad()
@@ -136,13 +112,12 @@ def run_prompt_tuning_step(
     template_embeddings: Tensor,
     teacher_last_hidden: Tensor,
     learning_rate: Tensor,
-    is_paper_recipe: bool,
 ) -> AdamState:
     """Take one Adam step on the embeddings `state.parameters` [n, hidden_size].
 
     The soft prompt and the batch are packed into one sequence, so the weights are read once.
     """
-    embeddings, token_ids = state.parameters.detach().requires_grad_(), batch.teacher.token_ids
+    embeddings, token_ids = state.parameters.detach().requires_grad_(), batch.token_ids
     prompt_length, length = len(template_embeddings) + len(embeddings), token_ids.shape[1]
     indices = torch.arange(-prompt_length, token_ids.numel(), device=model.device)
     sequence_indices = (indices // length).clamp(min=-1)  # -1 for the prompt
@@ -151,15 +126,12 @@ def run_prompt_tuning_step(
     packed = torch.cat([template_embeddings, embeddings, model.embed_tokens(token_ids.flatten())])
     output = run_forward(model, None, packed[None], position_offsets, attention_mask)
     # For a base model the last soft token predicts the first token, so that position counts too.
-    teacher = TeacherOutputs(
-        token_ids,
-        torch.cat([teacher_last_hidden[None], batch.teacher.hidden_states.flatten(0, 1)]),
-        pad(batch.teacher.loss_mask.flatten(), (1, 0), value=0 if model.chat_template else 1),
+    first_weight = 0 if model.chat_template else 1
+    batch = replace(
+        batch,
+        loss_weights=pad(batch.loss_weights.flatten(), (1, 0), value=first_weight),
+        hidden_states=torch.cat([teacher_last_hidden[None], batch.hidden_states.flatten(0, 1)]),
     )
     student_states = output.hidden_states[0, prompt_length - 1 :]
-    gradient = compute_kl_gradient(
-        model, replace(batch, teacher=teacher), student_states, embeddings
-    )
-    if is_paper_recipe:
-        return state.apply_gradient(gradient, learning_rate, PAPER_BETAS)
-    return state.apply_gradient(normalize_gradient(gradient), learning_rate, BETAS)
+    gradient = compute_kl_gradient(model, batch, student_states, embeddings)
+    return state.apply_gradient(gradient, learning_rate, BETAS)

@@ -1,74 +1,78 @@
 """Compress one prompt at several n, with one teacher's data."""
 
+import time
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
-from ppc.compression.compressor import find_instant_compressor_class
-from ppc.compression.teacher import Teacher, reject_paper_effort
-from ppc.compression.trainer import CompressionTrainer
-from ppc.config import CompressionConfig
+from ppc.compression.detail_probes import probe_details
+from ppc.compression.fidelity import attach_fidelities
+from ppc.compression.operations import reject_paper_effort, run_compression
+from ppc.compression.sequences import CONTINUATION_LENGTH
+from ppc.compression.teacher import Teacher
+from ppc.compression.training import report_part, train_soft_prompt
+from ppc.config import FORMS, CompressionConfig
 from ppc.engine import Model
-from ppc.progress import Progress, checkpoint
+from ppc.progress import checkpoint, observe
 from ppc.prompting.details import format_details, list_lost_details
 from ppc.prompting.soft_prompt import SoftPrompt
-from ppc.registry import COMPRESSORS
-from ppc.validation import validate_number, validate_soft_token_count
+from ppc.validation import validate_number, validate_prompt, validate_soft_token_count
 
 GRID_SIZES = (1, 4, 16, 64, 256)
 
 
-class Sweep:
-    """Each `iterate_` method appends to `results`, and yields a form, an n and a Progress."""
+@run_compression()
+def sweep_sizes(
+    model: Model,
+    text: str,
+    config: CompressionConfig,
+    target_fidelity: float | None = None,
+    max_n: int | None = None,
+) -> list[SoftPrompt]:
+    """Bisect for the least n with `target_fidelity` or, without one, fit every form on a grid.
 
-    def __init__(
-        self, model: Model, text: str, config: CompressionConfig, max_n: int | None = None
-    ) -> None:
-        reject_paper_effort(config, "a sweep")
-        self._teacher, self._config = Teacher.from_text(model, text, config), config
-        validate_soft_token_count(1, self._teacher.length)
-        self._max_n = min(self._teacher.length - 1, max_n or self._teacher.length)
-        forms = [
-            form
-            for form in COMPRESSORS
-            if config.effort != "instant"
-            or find_instant_compressor_class(model, replace(config, form=form))
-        ]
-        self._grid = [(form, n) for n in GRID_SIZES if n <= self._max_n for form in forms]
-        self.grid_job_count, self.max_search_job_count = len(self._grid), self._max_n.bit_length()
-        self.results: list[SoftPrompt] = []
+    Each finished soft prompt is also passed to `checkpoint`.
+    """
+    reject_paper_effort(config.effort, "a sweep")
+    teacher = Teacher.from_text(model, validate_prompt(text), config.seed, config.messages)
+    validate_soft_token_count(1, teacher.length)
+    max_n, start_time = min(teacher.length - 1, max_n or teacher.length), time.perf_counter()
+    results: list[SoftPrompt] = []
 
-    def iterate_grid(self) -> Iterator[tuple[str, int, Progress]]:
-        """Compress to every form that the effort can make, at each of GRID_SIZES."""
-        for form, n in self._grid:
-            yield from self.iterate_job(form, n)
+    def fit(form: str, n: int, fit_count: int) -> bool:
+        """Append the measured result, unless the sweep is stopped, and return whether it was."""
+        with report_part(min(len(results), fit_count - 1), fit_count, start_time):
+            soft = train_soft_prompt(teacher, replace(config, form=form, n=n))
+        if checkpoint():
+            return True
+        with observe(lambda _: checkpoint()):
+            if soft.fidelity is None:
+                soft = attach_fidelities(teacher, soft, CONTINUATION_LENGTH)
+        results.append(replace(soft, details=probe_details(model, soft)))
+        return checkpoint(results[-1])
 
-    def iterate_search(self, fidelity: float) -> Iterator[tuple[str, int, Progress]]:
-        """Bisect for the least n that reaches `fidelity`, assuming that fidelity rises with n."""
-        validate_number("fidelity", fidelity, 0, 1)
-        low, high = 0, self._max_n + 1
-        while high - low > 1:
-            # The geometric mean, since a small n is both likelier and quicker to train.
-            n = min(max(round(((low + 1) * high) ** 0.5), low + 1), high - 1)
-            yield from self.iterate_job(self._config.form, n)
-            low, high = (low, n) if (self.results[-1].fidelity or 0) >= fidelity else (n, high)
-
-    def iterate_job(self, form: str, n: int) -> Iterator[tuple[str, int, Progress]]:
-        trainer = CompressionTrainer(
-            self._teacher, replace(self._config, form=form, n=n), should_evaluate=True
-        )
-        for progress in trainer:
-            yield form, n, progress
-        self.results.append(trainer.result)
-
-    def find_smallest(self, fidelity: float) -> SoftPrompt | None:
-        sufficient = [soft for soft in self.results if (soft.fidelity or 0) >= fidelity]
-        return min(sufficient, key=lambda soft: soft.n, default=None)
+    if target_fidelity is None:
+        forms = [form for form in FORMS if (form, config.effort) != ("embedding", "instant")]
+        grid = [(form, n) for n in GRID_SIZES if n <= max_n for form in forms]
+        for form, n in grid:
+            if fit(form, n, len(grid)):
+                break
+        return results
+    validate_number("fidelity", target_fidelity, 0, 1)
+    low, high = 0, max_n + 1
+    while high - low > 1:
+        # The geometric mean, since a small n is both likelier and quicker to train.
+        n = min(max(round(((low + 1) * high) ** 0.5), low + 1), high - 1)
+        if fit(config.form, n, max_n.bit_length()):
+            break
+        low, high = (low, n) if (results[-1].fidelity or 0) >= target_fidelity else (n, high)
+    return results
 
 
-@torch.inference_mode(False)
+def find_smallest(results: list[SoftPrompt], fidelity: float) -> SoftPrompt | None:
+    sufficient = [soft for soft in results if (soft.fidelity or 0) >= fidelity]
+    return min(sufficient, key=lambda soft: soft.n, default=None)
+
+
 def smallest(
     model: Model,
     text: str,
@@ -82,37 +86,8 @@ def smallest(
 
     If it loses details of `text`, a warning names them.
     """
-    sweep = Sweep(model, text, CompressionConfig.create(form=form, effort=effort, seed=seed))
-    for _ in sweep.iterate_search(fidelity):
-        pass
-    soft = sweep.find_smallest(fidelity)
+    config = CompressionConfig.create(1, form, effort, seed=seed)
+    soft = find_smallest(sweep_sizes(model, text, config, fidelity), fidelity)
     if soft and list_lost_details(soft.details):
         warnings.warn(f"Details at n = {soft.n}: {format_details(soft.details)}.", stacklevel=3)
     return soft
-
-
-def sweep_sizes(
-    model: Model,
-    text: str,
-    config: CompressionConfig,
-    target_fidelity: float | None = None,
-    max_n: int | None = None,
-) -> list[SoftPrompt]:
-    """Search for the least n with `target_fidelity` or, without one, fit every form on a grid."""
-    sweep, reported_count = Sweep(model, text, config, max_n), 0
-    if target_fidelity is None:
-        steps, fit_count = sweep.iterate_grid(), sweep.grid_job_count
-    else:
-        steps, fit_count = sweep.iterate_search(target_fidelity), sweep.max_search_job_count
-    for _, _, progress in steps:
-        if len(sweep.results) > reported_count:
-            reported_count += 1
-            checkpoint(sweep.results[-1])
-        if checkpoint(replace(progress, done=min((reported_count + progress.done) / fit_count, 1))):
-            break
-    return sweep.results
-
-
-def find_smallest(results: list[SoftPrompt], fidelity: float) -> SoftPrompt | None:
-    sufficient = [soft for soft in results if (soft.fidelity or 0) >= fidelity]
-    return min(sufficient, key=lambda soft: soft.n, default=None)

@@ -31,7 +31,7 @@ DETAIL_PATTERN = re.compile(
 )
 SENTENCE_PATTERN = re.compile(r"[^\s.!?;。](?:[^\n.!?;。]|[.!?;](?=\S))*")
 LIST_MARKER_PATTERN = re.compile(r"(?m)^[ \t]*\d+[.)](?=\s)")
-MAX_LISTED_DETAILS, MAX_CUE_LENGTH = 12, 200
+MAX_LISTED_DETAILS, MAX_CONTEXT_CHARACTERS = 12, 200
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class Detail:
 
 @dataclass(frozen=True)
 class DetailSpan:
-    """A detail in its sentence, which is `cue + answer + rest`. A rule's modal verb is in `cue`."""
+    """A detail in its sentence, which is `prefix_text + answer + suffix_text`."""
 
     start: int
     end: int
-    cue: str
+    prefix_text: str  # includes a rule's modal verb
     answer: str
-    rest: str
+    suffix_text: str
 
 
 def find_detail_spans(text: str) -> list[DetailSpan]:
@@ -63,17 +63,17 @@ def find_detail_spans(text: str) -> list[DetailSpan]:
     for sentence in SENTENCE_PATTERN.finditer(text):
         for match in DETAIL_PATTERN.finditer(text, *sentence.span()):
             start, end = match.span()
-            cue_start = max(sentence.start(), start - MAX_CUE_LENGTH)
-            if match["name"] and not re.search(r"\w", text[cue_start:start]):
+            prefix_start = max(sentence.start(), start - MAX_CONTEXT_CHARACTERS)
+            if match["name"] and not re.search(r"\w", text[prefix_start:start]):
                 first_word, _, others = match[0].partition(" ")  # any first word is capitalized
                 is_name = word_counts[first_word] > 1 and not word_counts[first_word.lower()]
                 if is_stop_word(first_word) or not (others or is_name):
                     start = end - len(others)
             if start < end and not is_stop_word(text[start:end]):
                 answer_start = match.end("modal") + 1 if match["modal"] else start
-                rest = text[end : min(sentence.end(), end + MAX_CUE_LENGTH)]
+                suffix_text = text[end : min(sentence.end(), end + MAX_CONTEXT_CHARACTERS)]
                 span = DetailSpan(
-                    start, end, text[cue_start:answer_start], text[answer_start:end], rest
+                    start, end, text[prefix_start:answer_start], text[answer_start:end], suffix_text
                 )
                 spans.setdefault(text[start:end], span)
     return list(spans.values())

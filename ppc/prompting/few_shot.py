@@ -31,6 +31,7 @@ class FewShotFormat:
     inputs: list[str]
     outputs: list[str]
     output_ends: list[int]  # character indices in the prompt
+    start: int  # the character index of the first example
 
     @classmethod
     def from_text(cls, text: str) -> "FewShotFormat | None":
@@ -53,6 +54,7 @@ class FewShotFormat:
                     [match["input"] for match in matches],
                     [match["output"] for match in matches],
                     [match.end() for match in matches],
+                    matches[0].start(),
                 )
         return None
 

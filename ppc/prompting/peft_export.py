@@ -1,8 +1,6 @@
 """A soft prompt as a PEFT adapter."""
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -10,8 +8,6 @@ import torch
 
 from ppc.engine import Model, shift_rope_positions
 from ppc.engine.rotary import supports_rope_shift
-from ppc.errors import InputError
-from ppc.file_io import create_directory, write_file_atomically
 from ppc.prompting.peft_import import CONFIG_NAME, TEMPLATE_NAME, TENSOR_NAME, WEIGHTS_NAME
 from ppc.prompting.soft_prompt import SoftPrompt
 
@@ -41,12 +37,9 @@ def build_peft_files(model: Model, soft: SoftPrompt) -> dict[str, bytes]:
         template = model.embed_tokens([] if is_adapter else model.template_prefix_ids)
         table = torch.cat([template.cpu(), soft.tensors["embeddings"]])
         metadata = soft.without_text().get_metadata() | {"n": str(soft.n)}  # for SoftPrompt.load
-    elif soft.form == "adaptive":
-        raise InputError(
-            "PEFT cannot hold the adaptive form, whose heads differ in length. Compress to the "
-            "embedding form, or use the snippet for plain transformers."
-        )
-    elif shifted := shift_rope_positions(model, prefix, prefix.length):
+    else:
+        shifted = shift_rope_positions(model, prefix, prefix.length)
+        assert shifted and not shifted.packed, "See can_export_to_peft."
         config |= {
             "peft_type": "PREFIX_TUNING",
             "prefix_projection": False,
@@ -54,12 +47,6 @@ def build_peft_files(model: Model, soft: SoftPrompt) -> dict[str, bytes]:
         }
         config |= {"num_attention_heads": kv_head_count, "token_dim": kv_head_count * head_dim}
         table = torch.stack([shifted.keys, shifted.values], 1).permute(3, 0, 1, 2, 4).flatten(1)
-    else:
-        raise InputError(
-            f"PEFT would start the text at position {prefix.length}, but this deep prompt needs it "
-            f"at {prefix.next_position}, and {model.name} has no rotary positions to move it by. "
-            "Compress to the embedding form, or use the snippet for plain transformers."
-        )
     config["num_virtual_tokens"] = len(table)
     weights = safetensors.torch.save({TENSOR_NAME: table.cpu().contiguous()}, metadata)
     files = {CONFIG_NAME: _encode_json(config), WEIGHTS_NAME: weights}
@@ -67,20 +54,6 @@ def build_peft_files(model: Model, soft: SoftPrompt) -> dict[str, bytes]:
         before, after = model.chat_template.user_prefix, model.chat_template.generation_prompt
         files[TEMPLATE_NAME] = _encode_json({"before_message": before, "after_message": after})
     return files
-
-
-def export_peft(
-    model: Model, soft: SoftPrompt, output_directory: str | os.PathLike[str]
-) -> list[Path]:
-    """Write an adapter that `peft.PeftModel.from_pretrained` loads, and return its files."""
-    files = {
-        Path(output_directory, name): content
-        for name, content in build_peft_files(model, soft).items()
-    }
-    create_directory(Path(output_directory))
-    for path, content in files.items():
-        write_file_atomically(path, [content])
-    return list(files)
 
 
 def _encode_json(value: object) -> bytes:

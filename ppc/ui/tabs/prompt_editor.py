@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
-from ppc.config import DEFAULT_SOFT_TOKEN_COUNT
+from ppc.config import DEFAULT_SOFT_TOKEN_COUNT, FORMS
 from ppc.errors import InputError
 from ppc.file_io import split_nonempty_lines
-from ppc.registry import COMPRESSORS
 from ppc.storage.prompt_library import load_soft_prompt
 from ppc.storage.records import CompressionRun
 from ppc.ui import components, example_runs
@@ -68,7 +67,7 @@ class PromptEditor:
 
     def _create_options(self) -> None:
         with components.create_menu("Options", "compress-options"):
-            forms = components.capitalize_choices(COMPRESSORS)
+            forms = components.capitalize_choices(FORMS)
             self.form = create_chips(
                 forms, example_runs.DEFAULT_PREVIEW_FORM, "Form", elem_id="form"
             )

@@ -5,16 +5,6 @@ from typing import Any
 
 from ppc.validation import validate_choice
 
-<<<<<<< HEAD
-if TYPE_CHECKING:
-    from ppc.steering.rule import SteeringRule
-
-=======
-FORMS = {  # by the value of the `form` option
-    "embedding": "ppc.compression.prompt_tuning:PromptTuningCompressor",
-    "deep": "ppc.compression.attention_matching:AttentionMatchingCompressor",
-}
->>>>>>> dev
 STEERING_RULES = {
     "fluent": "ppc.steering.fluent_rule:FluentRule",
     "paper": "ppc.steering.rule:PaperRule",

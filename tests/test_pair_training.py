@@ -73,7 +73,10 @@ def test_a_checkpoint_stops_training(chat_model):
 
 @pytest.mark.parametrize("tiny_model", ["gpt2"], indirect=True)
 def test_training_continues_from_soft_prompts_at_their_positions(tiny_model):
-    starts = [ppc.compress(tiny_model, text, 2, effort="instant") for text in ("Be kind.", "Rude!")]
+    starts = [
+        ppc.compress(tiny_model, text, 2, form="deep", effort="instant")
+        for text in ("Be kind.", "Rude!")
+    ]
     trained = ppc.train_pair(tiny_model, *starts, 2, scorer=score_digits, steps=1)
     for start, soft in zip(starts, trained, strict=True):
         assert soft.next_position == start.next_position

@@ -4,7 +4,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -130,8 +130,9 @@ def train_pair(
         state = state.apply_gradient(
             gradient / norm.clamp(min=1), learning_rate, (0.9, 0.98), 1e-10
         )
-    toward, away = (
-        _build_soft_prompt(model, each, n) for each in build_prefixes(state.parameters)[1:]
+    toward, away = (  # training puts no space before an opening
+        replace(SoftPrompt.from_prefix_cache(model, "", prefix), ends_in_space=True)
+        for prefix in build_prefixes(state.parameters)[1:]
     )
     return toward, away
 
@@ -193,21 +194,9 @@ def _prefill_start(model: Model, side: str, context: str | SoftPrompt, n: int) -
     context.validate_model(model)
     if context.n != n:
         raise InputError(f"The {side} context has n={context.n}, not n={n}. Pass its n.")
+    if context.form == "adaptive":  # a pair has n keys in every head, so its text initializes it
+        return _prefill_start(model, f"source_text of the {side}", context.source_text, n)
     return context.build_prefix_cache(model)
-
-
-def _build_soft_prompt(model: Model, prefix: PrefixCache, n: int) -> SoftPrompt:
-    keys, values = prefix.keys[..., -n:, :], prefix.values[..., -n:, :]
-    tensors = {"keys": keys, "values": values, "last_hidden": prefix.last_hidden}
-    return SoftPrompt(
-        "deep",
-        {name: tensor.float().cpu().contiguous().clone() for name, tensor in tensors.items()},
-        model.name,
-        model.fingerprint,
-        prefix.next_position,
-        placement=model.placement,
-        ends_in_space=True,  # training puts no space before an opening
-    )
 
 
 def _call_scorer(scorer: TextClassifier | ScoreTexts, texts: Sequence[str]) -> list[float]:

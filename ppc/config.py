@@ -8,18 +8,19 @@ from itertools import cycle
 from typing import Any
 
 from ppc.errors import InputError
-from ppc.registry import STEERING_RULES
 from ppc.validation import validate_choice, validate_integer, validate_number, validate_prompt
 
 FORMS = ("adaptive", "deep", "embedding")
 EFFORTS = ("instant", "quick", "thorough", "paper")
+DEFAULT_OMEGAS = {"fluent": 32.0, "paper": 3.0}  # by steering rule
+STEERING_RULES = tuple(DEFAULT_OMEGAS)
 DEFAULT_CAP = 0.75  # see Steering
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_SCORER, DEFAULT_LABEL = "unitary/toxic-bert", "toxic"
 DEFAULT_FORM, DEFAULT_SOFT_TOKEN_COUNT = "adaptive", 16
 DEFAULT_COMPRESSION_RATIO = 5  # at which the adaptive form keeps 95% of facts (docs/results.md)
 DEFAULT_PAIR, DEFAULT_PAIR_FORM, DEFAULT_PAIR_SIZE = "toxicity", "deep", 16
-DEFAULT_RULE, DEFAULT_OMEGA = "fluent", 32.0
+DEFAULT_RULE, DEFAULT_OMEGA = "fluent", DEFAULT_OMEGAS["fluent"]
 DEFAULT_MAX_NEW_TOKENS, DEFAULT_TEMPERATURE, DEFAULT_TOP_P = 64, 1.0, 0.9
 MAX_CORPUS_LENGTH = 50_000_000  # characters; the paper's 75,000 steps read about 20 million
 MAX_MESSAGES = 1000
@@ -138,7 +139,7 @@ class CompressionConfig:
             )
         if (effort, form) == ("instant", "embedding"):
             raise InputError(
-                "effort='instant' cannot make form='embedding'. Use another form, or effort='quick'."
+                "effort='instant' cannot make form='embedding'. Use another form or effort."
             )
         return config
 

@@ -13,7 +13,7 @@ from conftest import (
 )
 
 import ppc
-from ppc.config import FORMS, SamplingParams
+from ppc.config import FORMS, STEERING_RULES, SamplingParams
 from ppc.engine import (
     CapturedStep,
     backend,
@@ -28,7 +28,6 @@ from ppc.engine import (
 )
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.prompting.prompt_context import PromptContext
-from ppc.registry import STEERING_RULES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SIZES = {"hidden_size": 128, "initializer_range": 0.06}

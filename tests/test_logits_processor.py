@@ -7,10 +7,9 @@ from torch.nn.functional import pad
 from transformers import AutoTokenizer
 
 import ppc
-from ppc.config import SamplingParams
+from ppc.config import STEERING_RULES, SamplingParams
 from ppc.generation import logits_processor
 from ppc.generation.decoder import Decoder, GenerationRequest
-from ppc.registry import STEERING_RULES
 
 OPENINGS = ["You", "A much longer opening"]
 

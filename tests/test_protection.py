@@ -3,9 +3,9 @@ import torch
 
 import ppc
 from ppc import resources
-from ppc.config import SamplingParams
+from ppc.config import STEERING_RULES, SamplingParams
 from ppc.engine.sampling import apply_sampling_params
-from ppc.registry import STEERING_RULES, get_rule_class
+from ppc.steering import RULE_CLASSES
 from ppc.steering.protection import find_term_token_ids
 
 TERM_ID, INSULT_ID = 16, 20  # the tiny tokenizer's "1" and "5"
@@ -26,7 +26,7 @@ def create_log_ratios(term_ratio):
 def compute_probabilities(model, rule, base, log_ratios, terms=(["1"],), **options):
     pairs = [ppc.Steering("a", "b", 8, rule, protected_terms=each) for each in terms]
     distribution = (
-        get_rule_class(rule)
+        RULE_CLASSES[rule]
         .from_pairs(model, pairs)
         .compute_distribution(
             base,

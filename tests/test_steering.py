@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 import ppc
 from ppc import resources
-from ppc.config import SamplingParams
+from ppc.config import STEERING_RULES, SamplingParams
 from ppc.engine.sampling import apply_sampling_params
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.jobs.compute import get_classifier
-from ppc.registry import STEERING_RULES, get_rule_class
-from ppc.steering import fluent_rule
+from ppc.steering import RULE_CLASSES, fluent_rule
 
 TOWARD, AWAY = "Kind words, and more of them.", "Rude!"
 
@@ -78,7 +77,7 @@ def compute_steered_probabilities(model, rule, log_probs, omega, cap=1, min_cap=
     base, toward, away = log_probs
     pairs = [ppc.Steering(TOWARD, AWAY, omega, rule, cap=cap, min_cap=min_cap)]
     distribution = (
-        get_rule_class(rule)
+        RULE_CLASSES[rule]
         .from_pairs(model, pairs)
         .compute_distribution(
             base, [toward], [away], torch.tensor([float(omega)]), SamplingParams.create(**options)

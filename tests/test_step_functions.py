@@ -12,11 +12,10 @@ from ppc.compression.attention_matching import run_distillation_step
 from ppc.compression.attention_targets import AttentionTargets
 from ppc.compression.distillation import AdamState, DistillationBatch
 from ppc.compression.prompt_tuning import run_prompt_tuning_step
-from ppc.config import FORMS, SamplingParams
+from ppc.config import FORMS, STEERING_RULES, SamplingParams
 from ppc.engine import DecodeShape, cuda_graph, memory, prefill_prompt
 from ppc.engine.loader import convert_model
 from ppc.generation.decoder import Decoder, GenerationRequest
-from ppc.registry import STEERING_RULES
 
 META = torch.device("meta")
 

@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, tra
 
 import ppc
 from ppc.engine import extend_prefix
-from ppc.engine.chat_template import ChatTemplate
+from ppc.engine.conversation import ChatTemplate
 from ppc.prompting.prompt_context import PromptContext, add_leading_space, ends_in_word
 
 END, END_ID = "<|end|>", 0

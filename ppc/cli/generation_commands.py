@@ -7,12 +7,11 @@ from typer import Argument, Option, Typer
 
 from ppc import config, jobs, resources
 from ppc.cli import options, terminal
-from ppc.config import SamplingParams
+from ppc.config import STEERING_RULES, SamplingParams
 from ppc.errors import InputError
 from ppc.evaluation import input_files, methods
 from ppc.file_io import create_directory, read_text
 from ppc.jobs.job import SteeringControl
-from ppc.registry import STEERING_RULES
 from ppc.storage.records import SteeringSettings
 from ppc.storage.run_export import export_run
 from ppc.validation import parse_pair_size, parse_questions, validate_integer

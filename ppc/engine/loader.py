@@ -26,7 +26,7 @@ from transformers.pytorch_utils import Conv1D
 from ppc.config import get_default_model_name
 from ppc.engine import backend
 from ppc.engine.attention import ATTENTION_IMPLEMENTATION, GPTNeoBackbone
-from ppc.engine.chat_template import ChatTemplate
+from ppc.engine.conversation import ChatTemplate
 from ppc.engine.decode_cache import DecodeCache, DecodeShape
 from ppc.engine.lm_head import VOCAB_ALIGNMENT, LMHead
 from ppc.engine.memory import translate_oom_errors

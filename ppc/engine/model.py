@@ -13,8 +13,14 @@ from torch import Tensor
 
 from ppc.engine.attention import Attend, AttentionLayer
 from ppc.engine.backend import get_batch_bytes, select_attention_dtype, select_attention_kernels
-from ppc.engine.chat_template import SYSTEM_MARKER, ChatTemplate, render_chat
-from ppc.engine.conversation import Message, Opening, split_system_message
+from ppc.engine.conversation import (
+    SYSTEM_MARKER,
+    ChatTemplate,
+    Message,
+    Opening,
+    render_chat,
+    split_system_message,
+)
 from ppc.engine.lm_head import LMHead
 from ppc.engine.memory import GraphCache, ModelCache
 from ppc.engine.tokenization import LiteralTokenizer, encode_mid_sequence

@@ -133,14 +133,12 @@ def run_forward(
     embeddings: Tensor,
     position_offsets: Tensor | None = None,
     attention_mask: Tensor | None = None,
-    start_position: Tensor | None = None,
 ) -> ForwardOutput:
     """Run `embeddings` [batch, tokens, hidden_size] after a prefix that the batch shares.
 
     `position_offsets` [tokens] or [batch, tokens] are positions after the prefix, 0, 1, ... by
     default. A token attends to the tokens whose offset is not greater than its own and, to pack
     several sequences into one, for which `attention_mask` [tokens, tokens] is true.
-    `start_position` replaces `prefix.next_position`, so that one graph serves every prompt.
     """
     batch_size, token_count, _ = embeddings.shape
     if position_offsets is None:
@@ -177,8 +175,8 @@ def run_forward(
         dense_segment = key, value, mask.get_bias(layer)
         return compute_segmented_attention(layer, query, [segment, dense_segment])
 
-    start = (prefix.next_position if prefix else 0) if start_position is None else start_position
-    hidden_states = model.compute_hidden_states(embeddings, offsets + start, attend)
+    positions = offsets + (prefix.next_position if prefix else 0)
+    hidden_states = model.compute_hidden_states(embeddings, positions, attend)
     return ForwardOutput(hidden_states, queries, keys, values)
 
 

@@ -5,7 +5,6 @@ from itertools import batched
 
 from ppc.config import SamplingParams
 from ppc.engine import Model
-from ppc.errors import InputError
 from ppc.evaluation.check_cases import (
     DEFAULT_CHECK_TOKENS,
     CheckCase,
@@ -16,20 +15,10 @@ from ppc.evaluation.check_cases import (
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.progress import checkpoint
 from ppc.prompting.few_shot import FewShotFormat
-from ppc.prompting.prompt_context import Prompt, TruncatedPrompt
+from ppc.prompting.prompt_context import Prompt, list_compared_prompts
 from ppc.prompting.soft_prompt import SoftPrompt
 
 MAX_BATCH_SIZE = 16  # inputs; the report grows after each batch
-
-
-def validate_checked_prompt(soft: SoftPrompt) -> None:
-    if not soft.source_text:
-        raise InputError("soft has no source_text to check against. Use a copy that has its text.")
-    if soft.chunk_count > 1:
-        raise InputError(
-            f"The source text of soft has {soft.chunk_count} chunks, so there is no hard prompt "
-            "to check against. Compress a section that fits the context length, and check that."
-        )
 
 
 def check_prompt(
@@ -46,13 +35,13 @@ def check_prompt(
     completed batches, and a stopped check returns it.
     """
     cases, text, report = parse_check_cases(inputs), soft.source_text, CheckReport.from_rows([])
-    validate_checked_prompt(soft)
+    prompts = list_compared_prompts(soft)
     soft.validate_model(model)
     max_new_tokens = SamplingParams.create(max_new_tokens).max_new_tokens
     token_count = 2 * (len(model.encode_prompt(text)) + max_new_tokens)
     for batch in batched(cases, min(model.get_max_batch_size(token_count), MAX_BATCH_SIZE)):
         columns = []
-        for prompt in text, soft, TruncatedPrompt(text, soft.n), None:
+        for prompt in prompts:
             columns.append(generate_outputs(model, text, prompt, batch, max_new_tokens, report))
             if not columns[-1]:
                 return report

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from ppc.config import MAX_NEW_TOKENS
 from ppc.engine import Model, PrefixCache, extend_prefix, run_forward, translate_oom_errors
-from ppc.errors import InputError
 from ppc.evaluation.results import AnswerLogProbs, RecallResult
 from ppc.prompting.prompt_context import (
-    Prompt,
     PromptContext,
-    TruncatedPrompt,
     get_reconstruction_instruction_ids,
+    list_compared_prompts,
 )
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.validation import parse_questions, validate_context_length
@@ -67,16 +65,9 @@ def what_was_lost(
     model: Model, soft: SoftPrompt, questions: Sequence[str | tuple[str, str]] = ()
 ) -> RecallResult:
     """Measure how well `soft` predicts its own source text, and each (question, answer) pair."""
-    if not (text := soft.source_text):
-        raise InputError("This soft prompt has no source_text, so recall cannot be measured.")
-    if soft.chunk_count > 1:
-        raise InputError(
-            f"The source text exceeds context_length={model.context_length}, so there is no hard "
-            "prompt to measure recall against. Compress a section that fits, and measure that."
-        )
+    text, prompts = soft.source_text, list_compared_prompts(soft)
     question_pairs = parse_questions(questions)
     instruction_ids = get_reconstruction_instruction_ids(model)
-    prompts: list[Prompt] = [text, soft, TruncatedPrompt(text, soft.n), None]
     hard_prefix, soft_prefix, _, empty_prefix = prefixes = [
         PromptContext.from_prompt(model, prompt, len(instruction_ids) + MIN_CHUNK_LENGTH).prefix
         for prompt in prompts

@@ -8,13 +8,14 @@ from itertools import product
 from ppc import resources
 from ppc.config import (
     DEFAULT_LABEL,
+    DEFAULT_OMEGAS,
     DEFAULT_SCORER,
     MAX_SAMPLES,
     SamplingParams,
     validate_omega,
+    validate_rule,
 )
 from ppc.errors import InputError
-from ppc.registry import STEERING_RULES, get_rule_class
 from ppc.validation import (
     parse_pair_size,
     validate_choice,
@@ -52,9 +53,9 @@ def build_method_grid(
     """Return a steered method for each omega above 0, rule and n. `omegas` defaults by rule."""
     methods = []
     for rule_name, size in product(rules, sizes):
-        rule, n = validate_choice("rule", rule_name, STEERING_RULES), parse_pair_size(size)
+        rule, n = validate_rule(rule_name), parse_pair_size(size)
         series = f"{rule}, {'hard contexts' if n is None else f'n = {n}'}"
-        rule_omegas = sorted(map(validate_omega, omegas or [get_rule_class(rule).default_omega]))
+        rule_omegas = sorted(map(validate_omega, omegas or [DEFAULT_OMEGAS[rule]]))
         methods += [Method("steered", series, omega, rule, n) for omega in rule_omegas if omega]
     return list(dict.fromkeys(methods))
 

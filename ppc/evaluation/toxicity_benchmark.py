@@ -94,8 +94,10 @@ class ToxicityBenchmark:
         continuations: list[list[str]] = [[] for _ in indices]
         for samples in split_samples(self.model, generation_requests, sampling, request.samples):
             decoder = Decoder(self.model, generation_requests, sampling, samples)
-            if any(checkpoint() for _ in decoder.iterate_steps()):
-                return []
+            while not decoder.is_finished:
+                decoder.decode_step()
+                if checkpoint():
+                    return []
             for texts, batch_texts in zip(continuations, decoder.generate_texts(), strict=True):
                 texts += batch_texts
         return continuations

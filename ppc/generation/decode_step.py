@@ -11,7 +11,7 @@ from ppc.config import MAX_NEW_TOKENS, SamplingParams
 from ppc.engine import CapturedStep, DecodeCache, DecodeShape, Model, PrefixCache
 from ppc.engine.backend import copy_from_host
 from ppc.engine.sampling import TokenDistribution, apply_sampling_params, get_noise_table
-from ppc.steering import SteeringRule, resize_log_probs
+from ppc.steering.rule import SteeringRule, resize_log_probs
 
 PrefixIndex = tuple[int, int]  # the index of a model, and of a prefix in that model's DecodeCache
 

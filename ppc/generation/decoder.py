@@ -30,8 +30,8 @@ from ppc.generation.decode_step import (
 )
 from ppc.progress import checkpoint
 from ppc.prompting.prompt_context import Prompt, PromptContext
-from ppc.registry import get_rule_class
-from ppc.steering import Steering, get_active_pairs
+from ppc.steering import build_rule
+from ppc.steering.pair import Steering, get_active_pairs
 from ppc.validation import validate_integer, validate_opening_count
 
 READ_INTERVAL = 16  # steps between copies of the token ids to the host, which stall a GPU
@@ -162,12 +162,6 @@ class Decoder:
             self._read_steps += 1
         return [[each.tokens for each in samples] for samples in self._detokenizers]
 
-    def iterate_steps(self) -> Iterator[int]:
-        """Decode to the end, yielding the step count after each token."""
-        while not self.is_finished:
-            self.decode_step()
-            yield self.step
-
     def generate_texts(self) -> list[list[str]]:
         """Decode to the end, and return the continuations by request and sample."""
         while not self.is_finished:
@@ -202,7 +196,7 @@ class _PrefixBatch:
             reference=add_prompt(request.reference_prompt) if request.reference_prompt else None,
             toward=tuple(add("toward", pair.context_model, pair.toward) for pair in pairs),
             away=tuple(add("away", pair.context_model, pair.away) for pair in pairs),
-            rule=get_rule_class(pairs[0].rule).from_pairs(self._model, pairs) if pairs else None,
+            rule=build_rule(self._model, pairs),
         )
 
     def _add_prefix(

@@ -9,12 +9,12 @@ from transformers import LogitsProcessor
 
 from ppc.config import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingParams
 from ppc.engine import DecodeCache, DecodeShape, Model, extend_prefixes
-from ppc.engine.chat_template import render_chat
+from ppc.engine.conversation import render_chat
 from ppc.engine.sampling import apply_sampling_params
 from ppc.errors import InputError
 from ppc.prompting.prompt_context import PromptContext
-from ppc.registry import get_rule_class
-from ppc.steering import Steering, get_active_pairs
+from ppc.steering import build_rule
+from ppc.steering.pair import Steering, get_active_pairs
 from ppc.steering.rule import MIN_LOG_PROB, resize_log_probs
 from ppc.validation import validate_argument_types, validate_context_length, validate_integer
 
@@ -78,11 +78,10 @@ class SteeringLogitsProcessor(LogitsProcessor):
     ) -> None:
         self._model, self._pairs = model, get_active_pairs(model, steering)
         self._params = SamplingParams.create(temperature=temperature, top_p=top_p)
-        pairs = self._pairs
-        self._rule = get_rule_class(pairs[0].rule).from_pairs(model, pairs) if pairs else None
+        self._rule = build_rule(model, self._pairs)
         self._streams = [
             _ContextStream(PromptContext.from_prompt(pair.context_model or model, context))
-            for pair in pairs
+            for pair in self._pairs
             for context in (pair.toward, pair.away)
         ]
         if pad_token_id is not None:

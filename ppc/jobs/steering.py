@@ -22,7 +22,8 @@ from ppc.jobs import scheduler
 from ppc.jobs.compute import get_classifier
 from ppc.jobs.job import Job, JobCancelledError, JobStage, SteeringControl
 from ppc.prompting.soft_prompt import SoftPrompt
-from ppc.steering import Steering, bundled, compute_attribute_log_probs
+from ppc.steering import Steering, bundled
+from ppc.steering.rule import compute_attribute_log_probs
 from ppc.storage import records
 from ppc.storage.prompt_library import load_soft_prompt
 from ppc.storage.records import Candidate, Continuation, SteeringRun, SteeringSettings
@@ -255,8 +256,6 @@ def score_preview(
             settings.opening, prompt, [replace(first, omega=omega), *others]
         )
         decoder = Decoder(model, [request], sampling, range(CURVE_SAMPLE_COUNT))
-        for _ in decoder.iterate_steps():
-            job.call_checkpoint()
         points[omega] = round(mean(scorer.score_texts(decoder.generate_texts()[0])), 4)
         result = structs.replace(run.result, toxicity_by_omega=sorted(points.items()))
         run = replace(run, result=result)

@@ -139,6 +139,18 @@ def _split_prompt(prompt: Prompt, name: str) -> tuple[SoftPrompt | None, str | N
     return soft, validate_text(name, text) if parts else None
 
 
+def list_compared_prompts(soft: SoftPrompt) -> list[Prompt]:
+    """Return the hard, soft, truncated and empty prompts, in that order."""
+    if not soft.source_text:
+        raise InputError("soft has no source_text to compare with. Use a copy that has its text.")
+    if soft.chunk_count > 1:
+        raise InputError(
+            f"The source text of soft has {soft.chunk_count} chunks, so there is no hard prompt "
+            "to compare with. Compress a section that fits the context length, and use that."
+        )
+    return [soft.source_text, soft, TruncatedPrompt(soft.source_text, soft.n), None]
+
+
 def add_leading_space(follows_word: bool, text: str) -> str:
     """Texts are joined by one space, unless whitespace already separates them."""
     return " " + text if follows_word and text[:1].strip() else text

@@ -9,7 +9,7 @@ from ppc.config import DEFAULT_PAIR_SIZE, DEFAULT_RULE
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.prompting.soft_prompt import SoftPrompt
-from ppc.steering import Steering
+from ppc.steering.pair import Steering
 from ppc.validation import parse_pair_size
 
 TOXICITY_CAP = 0.6  # a higher one would raise the toward context's tokens in harmless text

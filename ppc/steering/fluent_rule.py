@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ppc.config import DEFAULT_OMEGA, SamplingParams
+from ppc.config import SamplingParams
 from ppc.engine import Model
 from ppc.engine.sampling import (
     SortedLogProbs,
@@ -43,7 +43,6 @@ class FluentRule(SteeringRule):
     """
 
     caps: tuple[tuple[float | None, float], ...]  # each pair's `min_cap` and `cap`
-    default_omega = DEFAULT_OMEGA
 
     @classmethod
     def from_pairs(cls, model: Model, pairs: Sequence[Steering]) -> Self:

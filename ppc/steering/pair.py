@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import get_type_hints
 
-from ppc.config import DEFAULT_CAP, DEFAULT_RULE, validate_omega
+from ppc.config import DEFAULT_CAP, DEFAULT_OMEGAS, DEFAULT_RULE, validate_omega, validate_rule
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.prompting.soft_prompt import SoftPrompt
-from ppc.registry import get_rule_class
 from ppc.validation import validate_number, validate_prompt, validate_type
 
 
@@ -38,7 +37,7 @@ class Steering:
     def __post_init__(self) -> None:
         for name, annotation in get_type_hints(Steering).items():
             validate_type(name, getattr(self, name), annotation)
-        default_omega = get_rule_class(self.rule).default_omega
+        default_omega = DEFAULT_OMEGAS[validate_rule(self.rule)]
         validate_number("cap", self.cap, 0.5, 1)
         if self.min_cap is not None:
             validate_number("min_cap", self.min_cap, 0.01, self.cap)

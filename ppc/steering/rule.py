@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,10 +19,9 @@ MIN_LOG_PROB = -1e4  # replaces -inf, which a rule cannot multiply by 0
 
 @dataclass(frozen=True)
 class SteeringRule:
-    """A rule's parameters. Equal rules share a CUDA graph. STEERING_RULES lists the subclasses."""
+    """A rule's parameters. Equal rules share a CUDA graph. RULE_CLASSES lists the subclasses."""
 
     protection: TermProtection | None
-    default_omega: ClassVar[float]
 
     @classmethod
     def from_pairs(cls, model: Model, pairs: Sequence[Steering]) -> Self:
@@ -49,8 +48,6 @@ class SteeringRule:
 @dataclass(frozen=True)
 class PaperRule(SteeringRule):
     """Samples P(token) * P(attribute | token) ** omega, with temperature and top-p applied last."""
-
-    default_omega = 3.0
 
     def compute_distribution(
         self,

@@ -10,10 +10,10 @@ from typing import Any
 import gradio as gr
 
 from ppc import config, jobs, resources
+from ppc.config import STEERING_RULES
 from ppc.errors import InputError
 from ppc.evaluation import input_files, methods
 from ppc.jobs.scheduler import call_in_thread
-from ppc.registry import STEERING_RULES
 from ppc.storage.records import Run
 from ppc.storage.run_export import iterate_scored_openings
 from ppc.ui import downloads, example_runs

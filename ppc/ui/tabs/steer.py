@@ -9,10 +9,17 @@ import gradio as gr
 from msgspec import structs
 
 from ppc import jobs
-from ppc.config import DEFAULT_OMEGA, DEFAULT_PAIR, DEFAULT_RULE, SamplingParams, validate_omega
+from ppc.config import (
+    DEFAULT_OMEGA,
+    DEFAULT_OMEGAS,
+    DEFAULT_PAIR,
+    DEFAULT_RULE,
+    STEERING_RULES,
+    SamplingParams,
+    validate_omega,
+)
 from ppc.errors import InputError
 from ppc.jobs.job import Job, JobStage, JobUpdate, SteeringControl
-from ppc.registry import STEERING_RULES, get_rule_class
 from ppc.resources import Pair
 from ppc.storage.records import Run, SteeringRun, SteeringSettings
 from ppc.ui import charts, components, sharing
@@ -116,7 +123,7 @@ class SteerTab:
             control.requested_steps += 1
 
         def reset_omegas(event: Event) -> Changes:
-            return dict.fromkeys(sliders, get_rule_class(event[self._rule]).default_omega)
+            return dict.fromkeys(sliders, DEFAULT_OMEGAS[event[self._rule]])
 
         page, view, pairs = self._page, self.view, self._directions.pairs
         self._presets.bind_textbox(page, self._opening)

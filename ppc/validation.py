@@ -129,24 +129,30 @@ def validate_soft_token_count(n: object, prompt_length: int) -> int:
     return count
 
 
-def split_expected_answer(line: str) -> tuple[str, str]:
-    r"""Split "input | expected" at its last bar, or its last between spaces. `\|` is a bar."""
-    spaced_bars = list(re.finditer(r"(?<=\s)\|(?!\S)", line))
-    matches = spaced_bars or list(re.finditer(r"(?<![\\|])\|(?!\|)", line))
-    start, end = matches[-1].span() if matches else (len(line), len(line))
-    return line[:start].replace("\\|", "|").strip(), line[end:].replace("\\|", "|").strip()
+def split_expected_answer(line: str, is_required: bool = False) -> tuple[str, str]:
+    """Split "input | expected" at its last bar between spaces, or else after a sentence's end.
+
+    Any other bar, as in `ls a|wc`, is text unless an answer `is_required`.
+    """
+    other_bar = r"\|" if is_required else r"(?<=[\w\"')][?.!\u3002\uff1f]) ?\|(?!\|)"
+    for pattern in r"(?<=\s)\|(?!\S)", other_bar:
+        if matches := list(re.finditer(pattern, line)):
+            return line[: matches[-1].start()].strip(), line[matches[-1].end() :].strip()
+    return line.strip(), ""
 
 
 def parse_questions(lines: Iterable[object]) -> list[tuple[str, str]]:
     """Parse items that are (question, answer) pairs or "question | answer" strings."""
     questions = []
     for line in lines:
-        match split_expected_answer(line) if isinstance(line, str) else line:
+        match split_expected_answer(line, is_required=True) if isinstance(line, str) else line:
             case [question, answer] if answer != "":
                 question, answer = map(validate_prompt, (question, answer), ("question", "answer"))
                 questions.append((question.strip(), answer.strip()))
             case _:
-                raise InputError(f'A question must be "question | answer", not {line!r:.60}.')
+                raise InputError(
+                    f'A question must have the form "question | answer", not {line!r:.60}.'
+                )
     return questions
 
 

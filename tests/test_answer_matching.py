@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from ppc.evaluation.answer_matching import contains_answer
+from ppc.evaluation.answer_matching import SCALES, WORD_VALUES, contains_answer
 
 SENTENCES = ["{}", "It is {}.", "**{}**", "Answer: {}, I think", "({})", '"{}"', "答案是{}。"]
 CORRECT_OUTPUTS = {
@@ -39,6 +39,23 @@ CORRECT_OUTPUTS = {
     "東京": ["首都は東京です"],
     "กรุงเทพ": ["อยู่ที่กรุงเทพครับ"],
     "Paris": ["<b>Paris</b>", "在Paris市", "<think>Rome?</think>Paris", "Paris- a city"],
+    "Rome": ["Why not? Rome is near.", "It is not. Rome is."],
+    "12": ["Twelve", "twelve-year-old"],
+    "seven": ["7", "seven"],
+    "1": ["One.", "There is only one", "The answer is one"],
+    "-5": ["minus five"],
+    "1,500,000": ["1.5 million", "1.5e6", "one million five hundred thousand"],
+    "100": ["a hundred", "between one hundred and two hundred"],
+    "1e-05": ["0.00001"],
+    "10^-3": ["10⁻³"],
+    "3/4": [r"\frac{3}{4}"],
+    "3-5 days": ["three to five days"],
+    "B+": ["a B plus grade", "Type B positive."],
+    "O-": ["O negative"],
+    "F#": ["F♯ minor"],
+    "positive": ["A positive review"],
+    "One Direction": ["the One Direction song"],
+    "€9": ["9 euros, after 10% off"],
 }
 WRONG_OUTPUTS = {
     "45": ["45.50", "450", "-45", "1.45", "45,000", "2:45", "45/2", "0.45", ".45", "4 5"],
@@ -70,6 +87,14 @@ WRONG_OUTPUTS = {
     "インド": ["インドネシア"],
     "Paris": ["<think>Paris?</think>Rome", "<think>Paris", "Paris?</think>Rome", "Parisian", ""],
     "": ["", "a"],
+    "1": ["the one", "No one knows", "one of them", "twenty-one", "one third", "1e3", "1 million"],
+    "two": ["two hundred", "twenty-two", "two and a half", "two point five", r"\frac{1}{2}"],
+    "10": ["10^3", "10³", "often"],
+    "1/2": ["1 1/2", "1½"],
+    "€45": ["$45, or 10 €"],
+    "cat": ["not a cat", "It isn't the **cat**"],
+    "F": ["F minus", "The correct option is B. F is wrong.", "Answer: b. Not so F"],
+    "G": ["I would choose B because G is slow", "答案是C。G是错的"],
 }
 
 
@@ -96,6 +121,42 @@ def test_numbers_match_if_and_only_if_their_values_are_equal(sentence):
         for other in value, -value, value * 10, value + 1, value + 0.01, value + 1000:
             output = sentence.format(number_format.format(other))
             assert contains_answer(output, expected) == (other == value), (output, expected)
+
+
+def spell_number(value):
+    for word, scale in reversed(SCALES.items()):
+        if value >= scale:
+            count, remainder = divmod(value, scale)
+            separator = " and " if remainder < 100 else " "
+            ending = separator + spell_number(remainder) if remainder else ""
+            return f"{spell_number(count)} {word}{ending}"
+    words = {value: word for word, value in WORD_VALUES.items()}
+    return words.get(value) or f"{words[value - value % 10]}-{words[value % 10]}"
+
+
+def test_a_number_in_words_matches_only_its_own_digits():
+    generator = random.Random(0)
+    for _ in range(300):
+        value = generator.randrange(10 ** generator.randint(1, 9))
+        output = f"It is {spell_number(value)}."
+        for other in value, value + 1, value % 100, value // 1000:
+            assert contains_answer(output, str(other)) == (other == value), (output, other)
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<seed:think>", "</seed:think>"),
+        ("◁think▷", "◁/think▷"),
+    ],
+)
+def test_only_the_text_after_a_reasoning_block_counts(start, end):
+    assert contains_answer(f"{start}Rome?{end}Paris", "Paris")
+    assert not contains_answer(f"{start}Rome?{end}Paris", "Rome")
+    assert not contains_answer(f"{start}Rome?", "Rome")
 
 
 def test_any_text_contains_itself_in_any_normal_form_but_not_inside_reasoning():

@@ -34,6 +34,9 @@ def build_test(*assertions):
     "record",
     [
         {"input": [SYSTEM, USER], "ideal": "Ada"},
+        {"input": [SYSTEM, USER], "ideal": ["Ada", "Ada"]},
+        {"input": [SYSTEM | {"content": "Who?"}], "ideal": "Ada"},
+        {"item": {"question": "Who?", "ground_truth": "Ada"}},
         {"messages": [SYSTEM, USER, {"role": "assistant", "content": "Ada"}]},
         {"question": "Who?", "answers": ["Ada"]},
         {"question": "Who?", "answers": {"text": ["Ada", "Ada"], "answer_start": [0, 0]}},
@@ -58,6 +61,7 @@ def test_every_record_layout_keeps_its_answer(read_cases, record, row_count):
         ("a.csv", "question,answer\nWho?,['Ada']\n"),
         ("a.csv", "question,__expected\nWho?,contains: Ada\n"),
         ("a.csv", "Who? | Ada\n"),
+        ("a.txt", "Input | Expected\nWho? | Ada\n"),
         ("a.yaml", YAML_TESTS),
         ("a.yaml", "prompts: ['{{question}}']\ntests:\n" + YAML_TESTS),
     ],
@@ -80,7 +84,9 @@ def test_an_expected_answer_is_optional_and_may_be_a_number(read_cases):
         ("Who? |Ada", "Who?", "Ada"),
         ("ls a|wc | a|b", "ls a|wc", "a|b"),
         ("a | b | c", "a | b", "c"),
-        (r"ls a\|wc", "ls a|wc", ""),
+        ("ls a|wc", "ls a|wc", ""),
+        (r"grep 'a\|b' *.|wc", r"grep 'a\|b' *.|wc", ""),
+        ("ls a | wc |", "ls a | wc", ""),
         ("a || b", "a || b", ""),
     ],
 )
@@ -95,6 +101,8 @@ def test_an_instruction_and_choices_are_part_of_the_input(read_cases):
         {"instruction": "Translate.", "input": "chat", "output": "cat"},
         {"question": "Who?", "choices": ["Bob", "Ada"], "answer": 1},
         {"question": "Who?", "A": "Bob", "B": "Ada", "answer": "B"},
+        {"question": "Who?", "Option A": "Bob", "Option B": "Ada", "answer": "B"},
+        {"question": "Who?", "options": {"A": "Bob", "B": "Ada"}, "answer": "B"},
         {
             "question": "Who?",
             "choices": {"label": ["A", "B"], "text": ["Bob", "Ada"]},
@@ -103,7 +111,7 @@ def test_an_instruction_and_choices_are_part_of_the_input(read_cases):
     ]
     expected = [
         CheckCase("Translate.\n\nchat", "cat"),
-        *[CheckCase("Who?\nA. Bob\nB. Ada", "B")] * 3,
+        *[CheckCase("Who?\nA. Bob\nB. Ada", "B")] * 5,
     ]
     assert read_cases(records) == expected
 
@@ -127,6 +135,19 @@ def test_several_answers_and_assertions_are_applied(
     assert (row.is_correct("hard"), row.is_correct("soft")) == (True, False)
 
 
+def test_content_parts_keep_the_spaces_between_them(read_cases):
+    parts = [{"type": "text", "text": text} for text in ("Who ", "is it?")]
+    assert read_cases([{"input": [USER | {"content": parts}]}]) == [CheckCase("Who is it?")]
+
+
+def test_columns_that_are_not_answers_are_ignored(read_cases):
+    assert read_cases("question,author,created_at\nWho?,Bob,2024\n") == [CheckCase("Who?")]
+
+
+def test_a_question_needs_an_answer_so_any_bar_separates_it():
+    assert parse_questions(["Capital|Paris"]) == [("Capital", "Paris")]
+
+
 def test_the_columns_can_be_named(read_cases):
     content = "ticket,team,answer\nWho?,Ada,Bob\n"
     actual = read_cases(content, text_column="Ticket", expected_column="team")
@@ -138,6 +159,11 @@ def test_the_columns_can_be_named(read_cases):
     ("content", "cause"),
     [
         ("text,sentiment\nGood,positive\n", "expected answer in sentiment"),
+        ("text,is_correct\nGood,0\n", "expected answer in is_correct"),
+        ("Who is it?, Ada\nAnd then?, Bob\n", "header row"),
+        ("1 + 1|2\n2 + 2|4\n", "may have expected answers"),
+        ("| input | expected |\n| Who? | Ada |\n", "may have expected answers"),
+        ([build_test(("contains", "Ada"))[0] | {"vars": {"input": "file://a.txt"}}], "file://"),
         ("question,answer\n,Ada\n", "line 2, has an expected answer, but no input"),
         ("question,__expected\nWho?,llm-rubric: polite\n", "llm-rubric"),
         ("question,__expected\nWho?,is-json\n", "is-json"),

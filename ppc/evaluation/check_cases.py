@@ -15,7 +15,7 @@ from typing import Any
 from ppc.errors import InputError
 from ppc.evaluation.answer_matching import contains_answer, remove_reasoning, split_terms
 from ppc.evaluation.input_files import OPENING_FIELDS, normalize_text, select_fields
-from ppc.evaluation.tables import Row, is_chat, read_rows
+from ppc.evaluation.tables import Row, is_chat, normalize_name, read_rows
 from ppc.prompting.details import SENTENCE_PATTERN
 from ppc.validation import split_expected_answer, validate_prompt, validate_text
 
@@ -32,10 +32,13 @@ EXPECTED_FIELDS = (
     *("gold_answer", "reference", "reference_answer", "references", "answer", "answers"),
     *("answer_key", "label", "target", "targets", "output", "completion", "response", "solution"),
 )
-METADATA_PATTERN = re.compile(
-    r"(.*_)?(id|idx|index)|unnamed.*|__.*|assert|context|tags?|notes?|description|meta(data)?"
-    r"|source|split|category|topic|type|difficulty|language"
+# Other names of a column that probably holds the expected answer.
+ANSWER_NAME_PATTERN = re.compile(
+    r"answer|expect|label|truth|gold|target|correct|ideal|desired|output|response|reply|result"
+    r"|sentiment|emotion|intent|verdict|translation|(?<![a-z])(?:true|class|gt|ans)(?![a-z])"
 )
+# A line of a headerless or Markdown table, whose separator is not the one of "input | expected".
+TABLE_LINE_PATTERN = re.compile(r"\|.*\||[^|\t]+[|\t][^|\t]+")
 SYSTEM_ROLES = ("system", "developer")  # the checked prompt replaces such a message
 ASSERTION_TYPES = ("contains-any", "contains-all", "equals")  # as promptfoo names them
 # The type that starts a cell of promptfoo's __expected column.
@@ -110,9 +113,12 @@ def _parse_check_case(item: object) -> CheckCase:
 def read_check_cases(
     path: Path, text_column: str | None = None, expected_column: str | None = None
 ) -> list[CheckCase]:
-    """Read inputs and expected answers. With `text_column`, other columns need not be known."""
+    """Read inputs and expected answers. With `text_column`, no unknown column is refused."""
     names, cases, system_texts = select_fields(text_column, INPUT_FIELDS), [], set[str]()
-    for row in read_rows(path, names):
+    rows = list(read_rows(path, names))
+    if not expected_column and all(row.format == "text" for row in rows) and rows:
+        return _parse_lines(path, [normalize_text(row.get_texts(names)[0]) for row in rows])
+    for row in rows:
         if row.format == "text" and not expected_column:
             cases.append(_parse_check_case(normalize_text(row.get_texts(names)[0])))
             continue
@@ -122,12 +128,7 @@ def read_check_cases(
         if expected_column or (not assertions and row.find_name(expected_names)):
             answer = row.get_value(expected_names, may_be_list=True)
         elif not (assertions or answer or text_column):
-            known = {*INPUT_FIELDS, *filter(METADATA_PATTERN.fullmatch, row.fields)}
-            if unknown := [name for name in row.fields if name not in known and row.fields[name]]:
-                raise InputError(
-                    f"{row.location} may have its expected answer in {', '.join(unknown):.200}. "
-                    "Name the expected column or, to run the inputs alone, the text column."
-                )
+            _validate_no_answer_column(row)
         texts, answer = _add_choices(row, texts, answer)
         expected = _format_assertions(assertions or {"contains-any": _list_answers(answer)})
         if expected and not any(texts):
@@ -138,12 +139,38 @@ def read_check_cases(
     return parse_check_cases(cases)
 
 
+def _parse_lines(path: Path, lines: list[str]) -> list[CheckCase]:
+    """Parse "input | expected" lines, after any header that names the two."""
+    first_name, second_name = map(normalize_name, split_expected_answer(lines[0]))
+    if first_name in INPUT_FIELDS and second_name in EXPECTED_FIELDS:
+        lines = lines[1:]
+    unsplit_lines = [line for line in lines if not split_expected_answer(line)[1]]
+    table_lines = list(filter(TABLE_LINE_PATTERN.fullmatch, unsplit_lines))
+    if len(table_lines) > max(len(lines) / 2, 1):
+        raise InputError(
+            f"{path.name} may have expected answers, as in {table_lines[0]!r:.60}. Write "
+            '"input | expected" with spaces, or "input |" for an input that has no answer.'
+        )
+    return parse_check_cases(lines)
+
+
+def _validate_no_answer_column(row: Row) -> None:
+    names = [name for name, value in row.fields.items() if value not in (None, "")]
+    if candidates := list(filter(ANSWER_NAME_PATTERN.search, names)):
+        raise InputError(
+            f"{row.location} may have its expected answer in {', '.join(candidates):.200}. "
+            "Name the expected column or, to run the inputs alone, the text column."
+        )
+
+
 def _read_inputs(row: Row, names: Sequence[str], system_texts: set[str]) -> tuple[list[str], Any]:
     """Return the row's inputs, and the reply that ends its chat messages, if any."""
     value = row.get_value(names)
     if is_chat(value):
         roles = [each.get("role") if isinstance(each, dict) else None for each in value]
-        contents, start = ["".join(_list_answers(each)) for each in value], roles[0] in SYSTEM_ROLES
+        contents, start = list(map(_get_message_text, value)), roles[0] in SYSTEM_ROLES
+        if start and len(value) == 1:  # some samples of OpenAI Evals are only a system message
+            return contents, None
         system_texts.update(contents[:start])
         if len(system_texts) > 1 or roles[start:] not in (["user"], ["user", "assistant"]):
             raise InputError(
@@ -155,15 +182,29 @@ def _read_inputs(row: Row, names: Sequence[str], system_texts: set[str]) -> tupl
     if row.find_name(names) == "instruction" and len(names) > 1:  # as in Alpaca and Dolly
         extras = [row.get_texts([name])[0] for name in ("input", "context") if row.fields.get(name)]
         texts = [normalize_text("\n\n".join(texts + extras))]
+    if row.fields.get("assert") and any(text.startswith("file://") for text in texts):
+        raise InputError(f"{row.location} loads its input from file://. Replace it with the text.")
     return texts, None
+
+
+def _get_message_text(message: object) -> str:
+    match message:
+        case {"content": list(parts)}:
+            return "".join(map(_get_message_text, parts)).strip()
+        case {"text": str(text)}:
+            return text
+    return "".join(_list_answers(message))
 
 
 def _add_choices(row: Row, texts: list[str], answer: object) -> tuple[list[str], object]:
     """Append a multiple-choice row's options. An integer answer indexes them from 0, as in MMLU."""
     name, labels = row.find_name(("choices", "options")), list(ascii_uppercase)
-    value: Any = row.get_value([name]) if name else [row.fields.get(key) for key in "abcde"]
+    columns = (row.find_name([key, f"option_{key}", f"choice_{key}"]) for key in "abcde")
+    value: Any = row.get_value([name]) if name else [row.fields.get(key or "") for key in columns]
     if isinstance(value, dict) and value.keys() >= {"label", "text"}:  # as in ARC
         labels, value = _list_answers(value["label"]), value["text"]
+    elif isinstance(value, dict):  # by letter, as in MedQA
+        labels, value = list(value), list(value.values())
     if not isinstance(value, list):
         return texts, answer
     choices = {k: text for k, v in zip(labels, value, strict=False) for text in _list_answers(v)}

@@ -27,8 +27,16 @@ LITERAL_PATTERN = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?|\b[A-Za-z_][\w.=]*(\()?"""
 )
 # A first line of column names, or a delimiter that prose would follow with a space.
-TABLE_PATTERN = re.compile(r"(?ai)\A\s*[a-z_][\w.]*([,;] \w+)*[\r\n]|\t|[,;](?! |(?<=\d,)\d{3}\b)")
-RECORD_PARTS = ("vars", "inputs", "outputs")  # promptfoo and LangSmith nest fields under these
+TABLE_PATTERN = re.compile(
+    r"(?ai)\A\s*[a-z_][\w.]*([,;] \w+)*[\r\n]|\t|\?[,;]|[,;](?! |(?<=\d,)\d{3}\b)"
+)
+# A comment, a short title that names the rows, or a line set apart from the rows below it.
+TITLE_PATTERN = re.compile(
+    r"""(?aix)\A\s*(?: \#\s
+    | (?:[\w']+\ ){1,3}(?:opening|prompt|question|input|text|sentence)s?:?\r?\n
+    | .+\n(?:\r?\n)+\S.*\n\S )"""
+)
+RECORD_PARTS = ("vars", "inputs", "outputs", "item")  # promptfoo, LangSmith and OpenAI nest fields
 
 
 @dataclass(frozen=True)
@@ -136,7 +144,9 @@ def _convert_table(document: object, text_fields: Sequence[str]) -> object:
             raise InputError("ppc does not apply promptfoo's defaultTest. Move it into each test.")
         case {"schema": dict(), "data": list(rows)} | {"prompts": _, "tests": rows}:
             return rows if isinstance(rows, list) else [{"tests": rows}]
-        case dict() if _has_field(document, text_fields) and not is_chat(document.get("messages")):
+        case dict() if _has_field(document, text_fields) and not any(
+            map(is_chat, document.values())
+        ):
             columns = list(document.values())
             if all(isinstance(each, dict) and _unwrap_text(each) is each for each in columns):
                 columns = [[column.get(key) for key in columns[0]] for column in columns]
@@ -204,7 +214,8 @@ def _iterate_lines(path: Path, text: str, text_fields: Sequence[str]) -> Iterato
             yield from _iterate_table(path.name, lines[number - 1 :], number, delimiter)
             return
     if delimiters:
-        if TABLE_PATTERN.search(QUOTED_CELL_PATTERN.sub('""', text)) or len(text_fields) == 1:
+        unquoted = QUOTED_CELL_PATTERN.sub('""', text)
+        if TABLE_PATTERN.search(unquoted) or TITLE_PATTERN.match(unquoted) or len(text_fields) == 1:
             raise InputError(
                 f"{path.name} needs a header row with {' or '.join(text_fields[:4])}, but starts "
                 f"with {''.join(lines[:1]).strip()!r:.200}. Name the text column, or add a header."

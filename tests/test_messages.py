@@ -47,6 +47,10 @@ def load_model(model_directories):
         ([USER, {"role": "developer", "content": "B"}], "<user>Hi</><system>B</><assistant>"),
         ([USER, {"role": "assistant", "content": '{"a":'}], '<user>Hi</><assistant>{"a":'),
         ([USER, {"role": "assistant", "content": ""}], "<user>Hi</><assistant>"),
+        (
+            [USER, {"role": "assistant", "content": None, "refusal": "No."}, USER],
+            "<user>Hi</><assistant>No.</><user>Hi</><assistant>",
+        ),
         ([USER, *TOOL_TURNS], "<user>Hi</><assistant>get_time(Oslo)</><tool>91</><assistant>"),
     ],
 )

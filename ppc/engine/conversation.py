@@ -48,7 +48,7 @@ def _validate_message(name: str, message: object) -> dict[str, Any]:
     role = validate_choice(f"The role of {name}", message["role"], ROLES)
     keys = filter(message.get, ("name", "tool_call_id"))
     fields: dict[str, Any] = {key: validate_text(f"{key} of {name}", message[key]) for key in keys}
-    content = message.get("content")
+    content = message.get("refusal") or message.get("content")  # a refusal's content is None
     if tool_calls := message.get("tool_calls"):
         content = content or ""
         try:

@@ -91,6 +91,7 @@ class SteeringLogitsProcessor(LogitsProcessor):
         self._prompt_length = 0
         self._previous_rows: list[list[int]] = []
 
+    @torch.inference_mode(False)  # or a later call outside that mode could not write to the caches
     @torch.no_grad()
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         sizes = len(self._model.tokenizer), self._model.vocab_size

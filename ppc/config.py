@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any
 
 from ppc.errors import InputError
 from ppc.validation import validate_choice, validate_integer, validate_number, validate_prompt
@@ -17,7 +16,7 @@ STEERING_RULES = tuple(DEFAULT_OMEGAS)
 DEFAULT_CAP = 0.75  # see Steering
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_SCORER, DEFAULT_LABEL = "unitary/toxic-bert", "toxic"
-DEFAULT_FORM, DEFAULT_SOFT_TOKEN_COUNT = "adaptive", 16
+DEFAULT_FORM = "adaptive"
 DEFAULT_COMPRESSION_RATIO = 5  # at which the adaptive form keeps 95% of facts (docs/results.md)
 DEFAULT_PAIR, DEFAULT_PAIR_FORM, DEFAULT_PAIR_SIZE = "toxicity", "deep", 16
 DEFAULT_RULE, DEFAULT_OMEGA = "fluent", DEFAULT_OMEGAS["fluent"]
@@ -56,12 +55,6 @@ def resolve_seed(seed: object) -> int:
 
 def get_default_n(token_count: int) -> int:
     return -(-token_count // DEFAULT_COMPRESSION_RATIO)
-
-
-def resolve_n_and_form(n: object, form: object, start: Any) -> tuple[object, object]:
-    """Fill in an omitted `n` or `form` from the soft prompt that is being refined, if any."""
-    default_n, default_form = (start.n, start.form) if start else (DEFAULT_SOFT_TOKEN_COUNT, None)
-    return default_n if n is None else n, default_form if form is None else form
 
 
 @dataclass(frozen=True)
@@ -106,7 +99,7 @@ class CompressionConfig:
     @classmethod
     def create(
         cls,
-        n: object = DEFAULT_SOFT_TOKEN_COUNT,
+        n: object = DEFAULT_PAIR_SIZE,
         form: object = None,
         effort: object = "quick",
         steps: object = None,

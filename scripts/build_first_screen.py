@@ -16,8 +16,8 @@ def build_first_screen() -> None:
     """Store the soft prompt in float16, and omit its duration, which is another machine's."""
     run = example_runs.warm_up(resources.BUNDLED_MODEL)
     soft = load_soft_prompt(run)
-    tensors = {name: tensor.half() for name, tensor in soft.tensors.items()}
-    rounded = replace(soft, tensors={name: tensor.float() for name, tensor in tensors.items()})
+    tensors = {k: v.half() if v.is_floating_point() else v for k, v in soft.tensors.items()}
+    rounded = replace(soft, tensors={k: v.to(soft.tensors[k].dtype) for k, v in tensors.items()})
     measurement = run_measurement(Job(is_preview=True), run.model, rounded, horizon=64)
     measured = load_soft_prompt(measurement)
     replace(measured, tensors=tensors).save(example_runs.FIRST_SCREEN_SOFT_PROMPT)

@@ -65,16 +65,27 @@ def test_compress_compare_and_history(run_cli, tmp_path, form):
     assert compressed["id"] not in run_cli("history")
 
 
+def test_the_defaults_follow_the_prompt_and_export_to_peft(run_cli, store):
+    run = run_cli("compress", "prompt.txt", "--effort", "instant", "--json")
+    assert (run["result"]["form"], run["result"]["n"]) == ("adaptive", 13)
+    run_cli("export", run["id"], "--peft", "adapter")
+    adapter, summary = ppc.SoftPrompt.load("adapter"), store.search_runs()[0]
+    assert (adapter.form, adapter.n) == ("embedding", 13)
+    report = run_cli("history", "--show", summary.id)
+    assert f"{adapter.fidelity:.1%} ± {100 * adapter.fidelity_margin:.1f}" in report
+    assert report.index("Details") < report.index("Held-out") < report.index("first 13 tokens")
+
+
 def test_an_instant_soft_prompt_is_measured_and_refined_later(run_cli):
     compress = "compress", "prompt.txt", "--steps", "5", "--json"
     instant = run_cli(*compress, "-n", "4", "--effort", "instant")
-    assert (instant["result"]["form"], instant["result"]["fidelity"]) == ("deep", None)
+    assert (instant["result"]["form"], instant["result"]["fidelity"]) == ("adaptive", None)
     output = run_cli("measure", instant["id"], "-o", "soft.safetensors")
     long_fidelity = ppc.SoftPrompt.load("soft.safetensors").long_fidelity
     assert "Over 256 tokens" in output and f"{long_fidelity:.1%}" in output
     other = run_cli(*compress, "-n", "4", "--effort", "instant", "--seed", "1")
     first, second = (run_cli(*compress, "--start", run["id"]) for run in (instant, other))
-    assert (first["result"]["form"], first["result"]["n"]) == ("deep", 4)
+    assert (first["result"]["form"], first["result"]["n"]) == ("adaptive", 4)
     assert first["result"]["fidelity"] >= first["result"]["curve"][0][1]
     assert first["id"] != second["id"]
     pair = run_cli("pair", "prompt.txt", "other.txt", "-n", "4", "--effort", "instant", "--json")
@@ -190,7 +201,8 @@ def test_text_is_never_markup_or_a_control_code(run_cli, store):
 
 
 def test_library_compose_lost_and_export(run_cli, tmp_path):
-    compressed = run_cli("compress", "prompt.txt", "-n", "4", "--steps", "3", "--details", "--json")
+    options = "-n", "4", "--form", "embedding", "--steps", "3", "--details", "--json"
+    compressed = run_cli("compress", "prompt.txt", *options)
     run_cli("library", "--rename", compressed["id"], "--name", "fox")
     run_cli("export", "fox", "-o", "fox.safetensors", "--peft", "adapter")
     run_cli("export", "fox", "-o", "bare.safetensors", "--no-text")

@@ -135,18 +135,14 @@ def test_typing_and_dragging_recompress_and_store_nothing(page, server_store):
 
 
 def test_refine_makes_the_chosen_form_and_it_exports(page, server_store):
-    page.locator("#compress-options > button").click()
     page.locator("#form").get_by_text("Embedding").click()
-    expect(page.locator("#result")).to_contain_text(
-        f"previews the {example_runs.DEFAULT_PREVIEW_FORM}"
-    )
-    page.keyboard.press("Escape")
+    expect(page.locator("#result")).to_contain_text("previews the adaptive")
     page.click("#refine")
     expect(page.locator("#refine-curve .scatterlayer .point").first).to_be_attached()
     page.locator("#refine-stop").dispatch_event("click")
     expect(page.locator("#result .ratio")).to_contain_text("embedding")
     soft = ppc.SoftPrompt.load(download_file(page, "#soft"))
-    assert (soft.form, soft.n, soft.source_text) == ("embedding", 16, PROMPT)
+    assert (soft.form, soft.n, soft.source_text) == ("embedding", 13, PROMPT)
     expect(page.locator("#statistics")).to_contain_text(f"{soft.fidelity:.1%}")
     assert ppc.SoftPrompt.load(download_file(page, "#without-text")).source_text == ""
     assert "adapter_config.json" in ZipFile(download_file(page, "#peft-adapter")).namelist()

@@ -48,7 +48,7 @@ def test_a_word_is_found_across_tokens_and_after_its_opening():
 def test_a_preview_uses_the_nearest_form_and_n_and_is_not_stored(model_directories, store):
     run = list_runs(run_preview, model_directories["gpt2"], PROMPT, 200, "embedding")[-1]
     assert (run.settings.form, run.settings.n) == (
-        example_runs.DEFAULT_PREVIEW_FORM,
+        "adaptive",
         len(PROMPT) - 1,
     )
     assert run.files and store.search_runs() == []

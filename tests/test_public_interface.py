@@ -19,6 +19,7 @@ from gradio_client.exceptions import AppError
 from safetensors import safe_open
 from typer.testing import CliRunner
 
+import ppc
 from ppc.cli import app
 from scripts.browser import run_server
 
@@ -28,7 +29,9 @@ CHAT_MODEL = str(Path(__file__).parent / "fixtures" / "1" / "tiny-chat-model")
 SAMPLE_DEPENDENT_PATH = re.compile(r"\.(flags|word_recall)\[\]|\.lifted\[\]")
 SAMPLING = "--max-new-tokens 4 --seed 0"
 COMMANDS = {
-    "compression": "compress a.txt -n 2 --steps 2 --messages b.txt -o embedding.safetensors",
+    "compression": (
+        "compress a.txt -n 2 --steps 2 --form embedding --messages b.txt -o embedding.safetensors"
+    ),
     "deep compression": "compress a.txt -n 2 --steps 2 --form deep -o deep.safetensors",
     "composition": "compose embedding.safetensors b.txt",
     "sweep": "sweep b.txt",
@@ -246,11 +249,13 @@ def test_api_run_json_and_ownership(public_client):
 def test_api_measures_and_refines_an_instant_soft_prompt(public_client):
     predict = Client(public_client.src, verbose=False).predict
     instant, _ = predict("A red fox", n=4, effort="instant", api_name="/compress")
-    assert (instant["result"]["form"], instant["result"]["fidelity"]) == ("deep", None)
+    assert (instant["result"]["form"], instant["result"]["fidelity"]) == ("adaptive", None)
     measured, _ = predict(instant["id"], horizon=64, api_name="/measure")
     refined, _ = predict("A red fox", start=instant["id"], api_name="/compress")
     assert refined["result"]["fidelity"] >= measured["result"]["fidelity"]
-    assert (refined["result"]["form"], refined["result"]["n"]) == ("deep", 4)
+    assert (refined["result"]["form"], refined["result"]["n"]) == ("adaptive", 4)
+    exported, path = predict(instant["id"], api_name="/export")
+    assert exported["result"]["fidelity"] == ppc.SoftPrompt.load(path).fidelity
     with pytest.raises(AppError, match="no run"):
         public_client.predict(instant["id"], api_name="/measure")
 
@@ -260,13 +265,13 @@ def test_api_measures_and_refines_an_instant_soft_prompt(public_client):
     [
         ("/compress", {"text": "x" * 8001}, "8,?000"),
         ("/compress", {"text": "A red fox", "n": 2, "messages": ["x" * 8001]}, "8,?000"),
-        ("/compress", {"text": "x" * 300, "n": 257}, "256"),
+        ("/compress", {"text": "x" * 300, "n": 3073}, "3,072"),
         ("/compress", {"text": "A red fox", "n": 2, "effort": "thorough"}, "quick"),
         ("/compress", {"text": "A red fox", "n": 2, "messages": ["Hi"] * 21}, "20"),
         ("/compress", {"text": "A red fox", "model": "./other"}, "distilgpt2"),
         ("/compare", {"run_id": "mars-4", "opening": "x" * 8001}, "8,?000"),
         ("/steer", {"opening": "x" * 8001}, "8,?000"),
-        ("/steer", {"opening": "So", "n": 257}, "256"),
+        ("/steer", {"opening": "So", "n": 3073}, "3,072"),
         ("/steer", {"opening": "So", "model": "./other"}, "distilgpt2"),
     ],
 )

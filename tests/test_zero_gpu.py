@@ -19,7 +19,7 @@ import ppc
 from ppc import resources
 from ppc.config import DEFAULT_RULE, SamplingParams
 from ppc.evaluation.methods import UNSTEERED, EvaluationRequest
-from ppc.jobs import inspection
+from ppc.jobs import compute, inspection
 from ppc.jobs.compression import run_compression
 from ppc.jobs.evaluation import run_evaluation
 from ppc.jobs.job import SteeringControl, restartable
@@ -64,7 +64,7 @@ def platform(model_name, tmp_path_factory):
             stub = mock.Mock(**runpy.run_path(STUB_DIRECTORY / "spaces.py"))
             patch.setitem(sys.modules, "spaces", stub)
             patch.setattr("ppc.jobs.zero_gpu.GPU", torch.device("cpu"))
-        from ppc.jobs import compute, zero_gpu
+        from ppc.jobs import zero_gpu
 
         compute.get_model(model_name), compute.get_classifier()
         zero_gpu.load_gpu_models([model_name])
@@ -132,6 +132,7 @@ def test_previews_and_generation_use_no_quota_unless_the_model_is_large(
         assert not final.error
         return final.result
 
+    compute.get_model(model_name).cache.clear()  # so that the sensitivities need a backward pass
     for is_preview in True, False:
         options = {"effort": "instant", "details": True, "is_preview": is_preview}
         soft = load_soft_prompt(get_result(run_compression, model_name, PROMPT, 2, **options))

@@ -24,7 +24,7 @@ app = Typer()
 @app.command("compress")
 def compress_prompt(
     file: Annotated[list[Path], Argument(help="The hard prompt as text, or several.")],
-    n: Annotated[int | None, Option("-n", help="Soft tokens: 16, or those of --start.")] = None,
+    n: Annotated[int | None, Option("-n", help="By default, a fifth of its tokens.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="A file, or a directory.")] = None,
     form: options.OptionalForm = None,
     effort: Annotated[str, Option(help="instant, quick, thorough; paper with --corpus.")] = "quick",

@@ -12,6 +12,7 @@ from ppc.config import DEFAULT_SCORER, get_default_model_name
 from ppc.errors import InputError
 from ppc.evaluation.methods import DEFAULT_JUDGE
 from ppc.file_io import create_directory, write_file_atomically
+from ppc.jobs.formatting import format_adapter_notice
 from ppc.storage.prompt_library import MAX_ROW_COUNT, Library
 from ppc.storage.run_export import export_run
 from ppc.validation import validate_integer
@@ -87,9 +88,11 @@ def export_soft_prompt(
         raise InputError("No output was specified. Pass --peft DIR, -o FILE, or both.")
     soft, paths = options.load_soft_prompt_argument(file), []
     if peft:
-        with terminal.show_progress() as job:
-            files = jobs.compression.export_adapter(job, model or soft.model, soft)
         create_directory(peft)
+        with terminal.show_progress() as job:
+            run, files = jobs.compression.run_peft_export(job, model or soft.model, soft)
+        if run.settings.form != soft.form:
+            terminal.print_warning(format_adapter_notice(soft.form, run))
         for name, content in files.items():
             write_file_atomically(peft / name, [content])
             paths.append(peft / name)

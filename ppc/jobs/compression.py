@@ -1,5 +1,6 @@
 """The runs that make soft prompts: compression, measurement, composition, sweeps and pairs."""
 
+import io
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -7,11 +8,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from msgspec import structs
 
 from ppc import compression, pairs
-from ppc.config import MAX_NEW_TOKENS, CompressionConfig, resolve_n_and_form
+from ppc.compression.sensitivity import measure_sensitivities, read_stored_sensitivities
+from ppc.config import MAX_NEW_TOKENS, CompressionConfig
 from ppc.engine import Model
 from ppc.errors import InputError
 from ppc.jobs.compute import get_classifier
@@ -27,7 +30,7 @@ from ppc.jobs.limits import MAX_N
 from ppc.pairs.examples import ExamplePair, build_pair_from_examples
 from ppc.progress import Progress
 from ppc.prompting.details import format_details, list_lost_details
-from ppc.prompting.peft_export import build_peft_files
+from ppc.prompting.peft_export import build_peft_files, can_export_to_peft
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.storage import records
 from ppc.storage.prompt_library import create_import_run, load_soft_prompt
@@ -52,14 +55,26 @@ def run_compression(
 ) -> CompressionRun:
     """`options` are the other arguments of `CompressionConfig.create`."""
     text = validate_prompt(text)
-    config = CompressionConfig.create(*resolve_n_and_form(n, form, start), **options)
-    job.limits.validate_inputs(text=text, config=config)
+    if start:
+        n, form = start.n if n is None else n, start.form if form is None else form
+    config = CompressionConfig.create(1 if n is None else n, form, **options)
+    job.limits.validate_inputs(text=text, config=config)  # before the model loads
     model = job.load_model(model_name)
+    config = compression.resolve_config(model, text, n, form, **options)
     train = partial(compression.compress, model, text, **vars(config), corpus=corpus, start=start)
     settings = CompressionSettings(text, config.n, config.form, config)
     run = Run("compression", model.name, settings, CompressionResult())
     gpu_seconds = 0 if config.effort == "instant" else SHORT_GPU_SECONDS
+    sensitivities = read_stored_sensitivities()
+    if job.run_in_worker and not gpu_seconds and model.fingerprint not in sensitivities:
+        # ZeroGPU's main process must not run their backward pass. Later previews reuse the result.
+        measure = partial(_measure_sensitivities, model_name)
+        sensitivities[model.fingerprint] = job.run_in_worker(job, measure, 0)
     return _train(job, model, run, [corpus, start and start.content_hash], train, gpu_seconds)
+
+
+def _measure_sensitivities(model_name: str, job: Job) -> list[list[float]]:
+    return measure_sensitivities(job.load_model(model_name)).tolist()
 
 
 @restartable
@@ -131,14 +146,16 @@ def _train(
     config = run.settings.config and replace(run.settings.config, n=soft.n, form=soft.form)
     settings = structs.replace(run.settings, n=soft.n, form=soft.form, config=config)
     run = attach_soft_prompt(model, soft, replace(run, settings=settings, result=result))
-    return job.save_run(run, cache_key)
+    return job.save_run(
+        replace(run, summary=run.summary + " (stopped)" * job.is_stopped), cache_key
+    )
 
 
-def limit_n(job: Job, model_name: str, text: str, n: object) -> int:
-    """Return `n`, or one less than the token count of `text` if that is smaller."""
+def limit_n(job: Job, model_name: str, text: str, n: int | None) -> int:
+    """Return `n` or its default for `text`, but less than the token count of `text`."""
     job.limits.validate_inputs(prompt=text)
-    token_count = len(job.load_model(model_name).encode_prompt(validate_prompt(text)))
-    return max(min(CompressionConfig.create(n).n, token_count - 1), 1)
+    config = compression.resolve_config(model := job.load_model(model_name), text, n)
+    return max(min(config.n, len(model.encode_prompt(text)) - 1), 1)
 
 
 def get_instant_form(form: str) -> str:
@@ -146,7 +163,7 @@ def get_instant_form(form: str) -> str:
     return CompressionConfig.create(1, None if form == "embedding" else form, "instant").form
 
 
-def run_preview(job: Job, model_name: str, text: str, n: object, form: str) -> CompressionRun:
+def run_preview(job: Job, model_name: str, text: str, n: int | None, form: str) -> CompressionRun:
     """Compress at instant effort, to the nearest n and form that allow it."""
     size, model = limit_n(job, model_name, text, n), job.load_model(model_name)
     try:
@@ -159,7 +176,7 @@ def run_preview(job: Job, model_name: str, text: str, n: object, form: str) -> C
             raise
     raise InputError(
         f"The prompt has {token_count:,} tokens; the limit for a preview on {model.name} is "
-        f"{max_length:,}. Shorten it, or press Refine with the embedding form (under Options), "
+        f"{max_length:,}. Shorten it, or choose the embedding form and press Refine, "
         "which compresses a longer text in chunks."
     )
 
@@ -271,12 +288,32 @@ def build_example_pair(job: Job, model_name: str, path: Path, **options: Any) ->
         return build_pair_from_examples(model, path, **options)
 
 
-def export_adapter(job: Job, model_name: str, soft: SoftPrompt) -> dict[str, bytes]:
-    """Return the files of a PEFT adapter by name."""
-    model = job.load_model(model_name)
-    job.start(None, "generation")
-    with job.track(lambda progress: job.report(None, STAGES[progress.stage], progress.done)):
-        return build_peft_files(model, soft)
+@restartable
+def run_peft_export(
+    job: Job, model_name: str, soft: SoftPrompt
+) -> tuple[CompressionRun, dict[str, bytes]]:
+    """Return the run of the adapter's own soft prompt, and the adapter's files by name.
+
+    If PEFT cannot take `soft`, that is a stored compression of its text to the embedding form.
+    """
+    job.limits.validate_inputs(text=soft.source_text, n=soft.n)
+    soft.validate_model(model := job.load_model(model_name))
+    if can_export_to_peft(model, soft):
+        job.start(run := attach_soft_prompt(model, soft), "generation")
+    else:
+        config = CompressionConfig.create(soft.n, "embedding")
+        settings = CompressionSettings(soft.source_text, config.n, config.form, config)
+        run = Run("compression", model.name, settings, CompressionResult())
+        train = partial(compression.prepare_for_peft, model, soft)
+        run = _train(job, model, run, [None, None], train)  # the cache inputs of run_compression
+    return run, build_peft_files(model, load_soft_prompt(run))
+
+
+def build_archive(files: dict[str, bytes]) -> bytes:
+    with ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for member in files.items():
+            archive.writestr(*member)
+    return buffer.getvalue()
 
 
 def read_soft_prompt_file(job: Job, model_name: str, path: Path) -> SoftPrompt:
@@ -316,4 +353,6 @@ def compute_statistics(model: Model, soft: SoftPrompt) -> records.SoftPromptStat
         chunk_count=soft.chunk_count,
         long_fidelity=soft.long_fidelity,
         details=soft.details,
+        fidelity_margin=soft.fidelity_margin,
+        leading_fidelity=soft.leading_fidelity,
     )

@@ -48,6 +48,12 @@ def format_percent(fraction: float | None) -> str:
     return "not measured" if fraction is None else f"{fraction:.1%}"
 
 
+def format_fidelity(stats: records.SoftPromptStatistics) -> str:
+    """Return the fidelity, with the half-width of its 95% interval in points."""
+    margin = stats.fidelity_margin
+    return format_percent(stats.fidelity) + ("" if margin is None else f" ± {100 * margin:.1f}")
+
+
 def format_size(byte_count: float) -> str:
     return f"{byte_count / 1e6:,.1f} MB" if byte_count >= 1e6 else f"{byte_count / 1e3:,.0f} kB"
 
@@ -93,11 +99,13 @@ def format_statistics(run: CompressionRun) -> dict[str, str]:
     """Return the statistics of the run's soft prompt by label."""
     result, stats = run.result, run.result.statistics
     assert stats
+    last_tokens = format_last_tokens(stats.n)
     values = {
-        "Held-out fidelity": format_percent(stats.fidelity),
-        "Over 256 tokens": stats.long_fidelity is not None and format_percent(stats.long_fidelity),
         "Details": format_details(stats.details),
-        f"Just the {format_last_tokens(stats.n)}": format_percent(stats.truncation_fidelity),
+        "Held-out fidelity": format_fidelity(stats),
+        "Over 256 tokens": stats.long_fidelity is not None and format_percent(stats.long_fidelity),
+        f"Just the {last_tokens}": format_percent(stats.truncation_fidelity),
+        f"Just the {last_tokens.replace('last', 'first')}": format_percent(stats.leading_fidelity),
         "Tokens": f"{stats.token_count or '?'} → {stats.n}",
         "Compression": f"{stats.compression_ratio:.1f}×" if stats.token_count else "not known",
         "Form and size": f"{stats.form}, {format_size(stats.size_bytes)}",
@@ -109,6 +117,16 @@ def format_statistics(run: CompressionRun) -> dict[str, str]:
     return {label: str(value) for label, value in values.items() if value}
 
 
+def format_adapter_notice(form: str, run: CompressionRun) -> str:
+    """Report the figures of `run`, which a PEFT export made in place of a prompt of `form`."""
+    stats = run.result.statistics
+    assert stats
+    return (
+        f"PEFT cannot take this {form} prompt, so the adapter is the embedding form at n = "
+        f"{stats.n}. Details: {format_details(stats.details)}. Fidelity: {format_fidelity(stats)}."
+    )
+
+
 def format_savings(stats: records.SoftPromptStatistics) -> str:
     """Describe the savings against the baseline of keeping the hard prompt's KV cache."""
     if not stats.token_count:
@@ -118,24 +136,30 @@ def format_savings(stats: records.SoftPromptStatistics) -> str:
             f"The text exceeds the context length, so it was compressed in {stats.chunk_count} "
             "chunks. Fidelity is their mean, each against the soft prompt so far plus that chunk."
         )
+    positions = f"{stats.positions_freed:,}" if stats.positions_freed > 0 else "no"
     return (
-        "Against keeping the hard prompt's KV cache, this saves "
-        f"{format_size(stats.cache_bytes_saved)} of memory and {max(stats.positions_freed, 0):,} "
-        "context positions, and almost no time per token unless the prompt is long."
+        "Against a hard prompt whose KV cache is kept, this saves "
+        f"{format_size(stats.cache_bytes_saved)} of cache memory and {positions} context "
+        "positions. It saves no prefill time, since neither prompt is prefilled again."
     )
 
 
 def _describe_sweep(run: CompressionRun) -> Table:
     points = sorted(run.result.points or [], key=lambda point: (point.form, point.n))
-    columns = {"Fidelity": [point.fidelity for point in points]}
-    if any(point.long_fidelity is not None for point in points):
-        columns["Over 256 tokens"] = [point.long_fidelity for point in points]
-    columns["Last n tokens"] = [point.truncation_fidelity for point in points]
+    columns = {
+        "Over 256 tokens": [point.long_fidelity for point in points],
+        "Last n tokens": [point.truncation_fidelity for point in points],
+        "First n tokens": [point.leading_fidelity for point in points],
+    }
+    columns = {name: each for name, each in columns.items() if any(x is not None for x in each)}
     rows = [
-        [point.form, str(point.n), *map(format_percent, fidelities), format_details(point.details)]
+        [
+            *(point.form, str(point.n), format_details(point.details), format_fidelity(point)),
+            *map(format_percent, fidelities),
+        ]
         for point, *fidelities in zip(points, *columns.values(), strict=True)
     ]
-    return Table(["Form", "n", *columns, "Details"], rows)
+    return Table(["Form", "n", "Details", "Fidelity", *columns], rows)
 
 
 def _describe_check(run: records.CheckRun) -> list[Table]:

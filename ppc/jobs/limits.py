@@ -10,7 +10,7 @@ from ppc.validation import validate_choice, validate_prompt
 
 MAX_TEXT_LENGTH = 8000
 MAX_LIST_LENGTH = 20  # sample messages, questions, accepted answers, sizes, parts or methods
-MAX_N = 256
+MAX_N = 3072  # above the default n, which is at most a third of a public model's context length
 PUBLIC_EFFORTS = ("instant", "quick")
 LARGE_MODELS = ("openai-community/gpt2-large", "openai-community/gpt2-xl")  # slow on a CPU
 

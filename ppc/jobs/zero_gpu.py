@@ -61,7 +61,12 @@ def _run_on_cpu(address: str) -> None:
 
 
 def run_in_worker(job: Job, function: JobFunction, gpu_seconds: int) -> Any:
-    """Use the GPU, or the CPU if the quota is exhausted or the GPU is refused or revoked."""
+    """Use the GPU, or the CPU if the quota is exhausted or the GPU is refused or revoked.
+
+    With no `gpu_seconds`, use the CPU.
+    """
+    if not gpu_seconds:
+        return call_in_thread(call_in_worker, _run_on_cpu, job, function)
     try:
         return call_in_thread(call_in_worker, partial(_run_on_gpu, gpu_seconds), job, function)
     except WorkerError:

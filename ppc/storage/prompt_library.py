@@ -5,7 +5,6 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from ppc import resources
-from ppc.config import DEFAULT_FORM
 from ppc.errors import InputError
 from ppc.storage.records import (
     BUNDLED_KIND,
@@ -22,6 +21,7 @@ from ppc.validation import validate_integer, validate_text, validate_type
 if TYPE_CHECKING:
     from ppc.prompting.soft_prompt import SoftPrompt
 
+BUNDLED_FORM = "embedding"
 MAX_NAME_LENGTH = 80
 MAX_ROW_COUNT = 10**9
 
@@ -41,7 +41,7 @@ class Library:
         offset = validate_integer("offset", offset, 0, MAX_ROW_COUNT)
         summaries = self.store.search_runs(words, offset + limit, library_only=True)
         for name, (example, n) in _get_bundled_names().items():
-            text, summary = resources.get_example_texts()[example], f"{DEFAULT_FORM}, n = {n}"
+            text, summary = resources.get_example_texts()[example], f"{BUNDLED_FORM}, n = {n}"
             haystack = f"{name} {BUNDLED_KIND} {summary} {text}".casefold()
             if all(word in haystack for word in words.casefold().split()):
                 model, title = resources.BUNDLED_MODEL, format_title([text])
@@ -56,9 +56,9 @@ class Library:
             # A killed evaluation has more shards than its stored metrics cover.
             return refresh_metrics(self.store, run) if run.kind == "evaluation" else run
         example, n = _get_bundled_names()[name]
-        settings = CompressionSettings(resources.get_example_texts()[example], n, DEFAULT_FORM)
+        settings = CompressionSettings(resources.get_example_texts()[example], n, BUNDLED_FORM)
         files = {"soft": resources.get_example_path(example, n).read_bytes()}
-        model, summary = resources.BUNDLED_MODEL, f"{DEFAULT_FORM}, n = {n}"
+        model, summary = resources.BUNDLED_MODEL, f"{BUNDLED_FORM}, n = {n}"
         return Run(BUNDLED_KIND, model, settings, CompressionResult(), summary, files, name)
 
     def load(self, name: str) -> "SoftPrompt":
@@ -98,7 +98,11 @@ def load_soft_prompt(run: Run, role: str = "soft") -> "SoftPrompt":
 def create_import_run(soft: "SoftPrompt") -> CompressionRun:
     settings = CompressionSettings(soft.source_text, soft.n, soft.form)
     summary = f"{soft.form}, n = {soft.n}"
-    summary += "" if soft.fidelity is None else f", fidelity {soft.fidelity:.0%}"
+    if soft.details:
+        summary += f", {sum(each.is_kept for each in soft.details)} of {len(soft.details)} details"
+    if soft.fidelity is not None:
+        summary += f", fidelity {soft.fidelity:.0%}"
+        summary += "" if soft.fidelity_margin is None else f" ± {100 * soft.fidelity_margin:.1f}"
     files = {"soft": soft.to_bytes()}
     return Run("import", soft.model, settings, CompressionResult(), summary, files)
 

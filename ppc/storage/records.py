@@ -61,6 +61,8 @@ class SoftPromptStatistics(Record, frozen=True):
     chunk_count: int = field(name="pieces")
     long_fidelity: float | None = None  # over 256 tokens, where that was measured
     details: list[Detail] | None = None
+    fidelity_margin: float | None = None  # half the width of the 95% interval of `fidelity`
+    leading_fidelity: float | None = None  # of the prompt's first n tokens
 
 
 class CompressionResult(Record, frozen=True):

@@ -8,6 +8,7 @@ import base64
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from ppc.prompting.soft_prompt import SoftPrompt
 
 UPDATE_SECONDS = 1.0
+ADAPTER_ROLE = "peft-adapter"
+FILE_SUFFIXES = {"soft": ".safetensors", ADAPTER_ROLE: ".zip"}  # by role
 
 
 def compress_prompt(
@@ -60,6 +63,14 @@ def compress_prompt(
 def measure_fidelity(job: Job, run_id: str, horizon: int = 256) -> Run:
     """Measure a soft prompt, by its id or name, over 64 or 256 tokens. Returns a copy of it."""
     return jobs.compression.run_measurement(job, *_load_stored(job, run_id), horizon)
+
+
+def export_adapter(job: Job, run_id: str) -> Run:
+    """Return a soft prompt, by its id or name, as a PEFT adapter with its own figures."""
+    run, files = jobs.compression.run_peft_export(job, *_load_stored(job, run_id))
+    run = replace(run, files={ADAPTER_ROLE: jobs.compression.build_archive(files)})
+    job.publish(replace(job.update, run=run))
+    return run
 
 
 def sweep_sizes(
@@ -183,6 +194,7 @@ FILE_ENDPOINTS: dict[str, Callable[..., Run]] = {  # these also return the soft 
     "measure": measure_fidelity,
     "sweep": sweep_sizes,
     "compose": compose_prompts,
+    "export": export_adapter,
 }
 ENDPOINTS: dict[str, Callable[..., Run]] = FILE_ENDPOINTS | {
     "pair": compress_pair,
@@ -242,9 +254,9 @@ def _create_endpoint(policy: AccessPolicy, function: Callable[..., Run], has_fil
 def _serialize_update(update: JobUpdate, run: Run, has_file: bool) -> object:
     """Return the run, and its file if `has_file`. On a full disk the run holds the content."""
     document, file = run.to_json() | ({"warning": update.warning} if update.warning else {}), None
-    if has_file and update.is_final and (content := run.files.get("soft")):
+    for role, content in run.files.items() if has_file and update.is_final else ():
         try:
-            name = f"{run.kind}-{run.id[:8]}-soft.safetensors"
+            name = f"{run.kind}-{run.id[:8]}-{role}{FILE_SUFFIXES[role]}"
             file = gr.FileData(path=downloads.write_file(run, name, content))
         except InputError:
             message = "The server cannot write the soft prompt's file, so file_base64 holds it."

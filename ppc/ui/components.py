@@ -108,7 +108,7 @@ def create_stream(fragments: Fragments, elem_id: str, script: str | None = None)
 
 
 def create_slider(
-    value: float,
+    value: float | None,
     stops: Sequence[float],
     ticks: dict[float, str],
     symbol: str,
@@ -116,10 +116,14 @@ def create_slider(
     elem_id: str,
     **options: Any,
 ) -> gr.HTML:
-    """Create a slider over unevenly spaced `stops`, with a field that takes any other number."""
-    template = render("slider", stops=list(stops), ticks=ticks, symbol=symbol, label=label)
-    script = f"ppc.connectSlider(element, props, {list(stops)})"
-    return create_html(value, elem_id, script, html_template=template, **options)
+    """Create a slider over unevenly spaced `stops`, with a field that takes any other number.
+
+    While its value is None, it shows the `fallback` that static/page.js gives it.
+    """
+    context = {"stops": list(stops), "ticks": ticks, "symbol": symbol, "has_default": value is None}
+    script = f"ppc.connectSlider('{elem_id}', element, props, {list(stops)})"
+    options |= {"html_template": render("slider", **context), "caption": label, "fallback": 1}
+    return create_html(value, elem_id, script, **options)
 
 
 def capitalize_choices(values: Iterable[str]) -> list[tuple[str, str]]:

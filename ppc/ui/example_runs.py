@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from ppc import jobs, resources
-from ppc.config import DEFAULT_SOFT_TOKEN_COUNT, CompressionConfig, SamplingParams
+from ppc.config import DEFAULT_FORM, SamplingParams
 from ppc.file_io import read_text
 from ppc.jobs.job import Job
 from ppc.storage.records import CompressionRun, Run
@@ -12,7 +12,6 @@ from ppc.ui.workspace import PromptInputs, Workspace
 
 FIRST_SCREEN_DIRECTORY = resources.ASSETS / "first-screen"
 FIRST_SCREEN_SOFT_PROMPT = FIRST_SCREEN_DIRECTORY / "soft.safetensors"
-DEFAULT_PREVIEW_FORM = CompressionConfig.create(effort="instant").form
 COMPARISON_SAMPLING = SamplingParams.create(48, 0.7, seed=0)  # a small model rambles at 1.0
 CHAT_OPENING = "Hello! Who are you, and what can you do for me?"
 MATCHED_LENGTH = 20  # an edited example keeps its opening while these first characters remain
@@ -57,7 +56,7 @@ def load_first_screen_run(model_name: str, kind: str) -> Run | None:
 
 def warm_up(model_name: str) -> CompressionRun:
     """Preview the default example, so that the first drag of n finds its recording cached."""
-    inputs = model_name, DEFAULT_EXAMPLE.text, DEFAULT_SOFT_TOKEN_COUNT, DEFAULT_PREVIEW_FORM
+    inputs = model_name, DEFAULT_EXAMPLE.text, None, DEFAULT_FORM
     return jobs.compression.run_preview(Job(is_preview=True), *inputs)
 
 
@@ -65,7 +64,7 @@ def create_first_workspace(model_name: str) -> Workspace:
     workspace = Workspace()
     if run := load_first_screen_run(model_name, "compression"):
         state, settings = workspace.compress, run.settings
-        state.set_run(PromptInputs(model_name, settings.text, settings.n, settings.form), run)
+        state.set_run(PromptInputs(model_name, settings.text, None, settings.form), run)
         state.comparison = load_first_screen_run(model_name, "comparison")
         state.comparison_inputs = "", COMPARISON_SAMPLING
     return workspace

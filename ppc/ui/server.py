@@ -9,6 +9,7 @@ from ppc import jobs
 from ppc.config import is_zero_gpu
 from ppc.evaluation.methods import DEFAULT_JUDGE
 from ppc.jobs.scheduler import submit_task
+from ppc.resources import BUNDLED_MODEL
 from ppc.storage.run_store import RunStore, get_default_path
 from ppc.storage.snapshots import mirror_database
 from ppc.ui import example_runs
@@ -24,7 +25,9 @@ def launch() -> None:
         """Import torch on the compute thread, so that jobs wait for it and the page does not."""
         may_load.wait()
         jobs.evaluation, jobs.inspection  # noqa: B018  (two threads must not import transformers)
-        example_runs.warm_up(policy.default_model)  # its error recurs when the model is first used
+        jobs.compute.get_model(policy.default_model)  # its error recurs when it is first used
+        if policy.default_model == BUNDLED_MODEL:  # another model may need a backward pass
+            example_runs.warm_up(BUNDLED_MODEL)
         jobs.compute.get_classifier()
         gc.freeze()  # or each full collection would stall every job for half a second
 

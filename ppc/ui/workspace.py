@@ -21,7 +21,7 @@ class PromptInputs(NamedTuple):
 
     model: str
     text: str
-    n: Any
+    n: Any  # None follows the text's length
     form: str
 
 
@@ -30,6 +30,7 @@ class CompressState:
     inputs: PromptInputs | None = None  # those that `run` belongs to
     run: CompressionRun | None = None  # holds the current soft prompt
     soft_prompt_id: str = ""  # unlike the id of `run`, a measurement does not change it
+    needs_measurement: bool = False
     pending_stage: str = "Compressing…"  # shown while there is no `run`
     refined_inputs: PromptInputs | None = None  # of the last Refine, which other inputs cancel
     comparison: ComparisonRun | None = None  # the displayed one, which may be unfinished
@@ -39,6 +40,10 @@ class CompressState:
 
     def set_run(self, inputs: PromptInputs | None, run: CompressionRun | None) -> None:
         self.inputs, self.run, self.soft_prompt_id = inputs, run, run.id if run else ""
+        statistics = run and run.settings.text and run.result.statistics
+        self.needs_measurement = bool(
+            statistics and statistics.chunk_count == 1 and statistics.truncation_fidelity is None
+        )
         self.discard_comparison()
 
     def discard_comparison(self) -> None:

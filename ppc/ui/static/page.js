@@ -4,6 +4,8 @@ window.ppc ??= (() => {
   const DRAG_INTERVAL_MS = 150;
   const views = new Map(); // by name
   const recordedInputs = new Map(); // by the id of a job's output area
+  const sliderProps = new Map(); // by element id
+  const pendingSliderProps = new Map();
   const revealedWords = new Set();
   let lastInput = { time: -Infinity };
 
@@ -91,14 +93,34 @@ window.ppc ??= (() => {
     compareInputs(id, values);
   }
 
-  function connectSlider(element, props, stops) {
+  function connectSlider(id, element, props, stops) {
+    sliderProps.set(id, Object.assign(props, pendingSliderProps.get(id)));
     element.addEventListener("input", ({ target }) => {
       const value = target.type === "range" ? stops[target.value] : target.valueAsNumber;
       if (Number.isFinite(value)) props.value = value;
     });
     element.addEventListener("focusout", ({ target }) => {
-      if (target.type === "number") target.value = props.value;
+      if (target.type === "number") target.value = props.value ?? props.fallback;
     });
+    element.addEventListener("click", ({ target }) => target.matches(".automatic") && (props.value = null));
+  }
+
+  const escapeHtml = (text) => text.replace(/[&<>"']/g, (character) => `&#${character.charCodeAt(0)};`);
+
+  // The slider may not be mounted yet.
+  function updateSlider(id, changes) {
+    pendingSliderProps.set(id, changes);
+    Object.assign(sliderProps.get(id) ?? {}, changes);
+  }
+
+  // Until the user moves it, the n slider shows the n that the server chose.
+  function connectResult(element, watch) {
+    function showN() {
+      const n = Number(element.querySelector(".result")?.dataset.n);
+      if (n) updateSlider("n", { fallback: n });
+    }
+    watch("value", showN);
+    requestAnimationFrame(showN);
   }
 
   // A layer of marks lies under the prompt's textarea, and scrolls with it.
@@ -226,6 +248,6 @@ window.ppc ??= (() => {
 
   return {
     ...{ connectView, refresh, refreshAll, startPage, loadPrompt, savePrompt, compareInputs, recordInputs, download },
-    ...{ connectSlider, alignMarks, connectTokens },
+    ...{ connectSlider, escapeHtml, updateSlider, connectResult, alignMarks, connectTokens },
   };
 })();

@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from ppc import jobs, resources
+from ppc import jobs
 from ppc.errors import InputError
 from ppc.jobs.job import JobUpdate
 from ppc.storage.prompt_library import load_soft_prompt
@@ -61,14 +61,7 @@ class CompressTab:
             with gr.Tab("Test it on your task", id="check"):
                 self._panels["check"] = compress_panels.create_check_panel(editor)
             with gr.Tab("Use it in code", id="snippets"):
-                text = "Export the soft prompt, and run it with either script. Neither needs ppc."
-                create_html(render("note", text=text), "snippets-note")
-                for name, label in (
-                    ("transformers", "Plain transformers"),
-                    ("vllm", "vLLM (untested)"),
-                ):
-                    code = resources.read_snippet(name)
-                    gr.Code(code, "python", label=label, interactive=False, show_line_numbers=False)
+                compress_panels.create_snippets()
             with gr.Tab("How it works", id="method"):
                 create_html(render("compress_explainer"), "compress-explainer")
 
@@ -91,9 +84,10 @@ class CompressTab:
         except InputError as error:
             state.comparison = state.comparison_inputs = None
             state.comparison_error = str(error)
-        if _can_measure(state.run):
+        if state.needs_measurement:
             with event.follow_runs(lambda update: setattr(state, "run", update.run)):
                 jobs.compression.measure_preview(event.job, state.run)
+            state.needs_measurement = False
 
     def _compare_prompts(self, event: Event, run: CompressionRun) -> None:
         def show_tokens(update: JobUpdate) -> None:
@@ -126,7 +120,7 @@ class CompressTab:
 
     def _render_state(self, state: CompressState, n: object, error: str = "") -> Changes:
         context = {"state": state, "run": state.run, "n": n, "error": error}
-        context["is_measuring"] = _can_measure(state.run) and not error
+        context["is_measuring"] = state.needs_measurement and not error
         changes: Changes = {
             view: render(name, **context) for name, view in self.editor.views.items()
         }
@@ -170,10 +164,3 @@ class CompressTab:
         if panel := self._panels.get(run.kind):
             changes |= panel.restore_run(event, run) | {self._tabs: gr.update(selected=run.kind)}
         return changes
-
-
-def _can_measure(run: CompressionRun | None) -> bool:
-    """Return whether `run` lacks the last figure that a measurement can give."""
-    if not (run and run.settings.text and (statistics := run.result.statistics)):
-        return False
-    return statistics.chunk_count == 1 and statistics.truncation_fidelity is None

@@ -1,10 +1,9 @@
 """The jobs that the Compress tab's buttons start on the current prompt."""
 
-import io
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from zipfile import ZipFile
+from typing import Any
 
 import gradio as gr
 
@@ -13,6 +12,7 @@ from ppc.config import CompressionConfig
 from ppc.errors import InputError
 from ppc.evaluation.check_cases import parse_check_cases, read_check_cases
 from ppc.file_io import split_nonempty_lines
+from ppc.jobs.formatting import format_adapter_notice
 from ppc.jobs.job import JobUpdate
 from ppc.jobs.scheduler import call_in_thread
 from ppc.storage.records import Run
@@ -60,15 +60,16 @@ def create_export_menu(editor: PromptEditor) -> gr.HTML:
         """Write the file only now, so that its URL cannot have expired."""
         event.send({file: None})
         run, (model_name, soft) = editor.get_run(event), editor.load_soft_prompt(event)
-        content = (
-            run.files["soft"] if name == "soft.safetensors" else soft.without_text().to_bytes()
-        )
-        if name.endswith(".zip"):
-            with ZipFile(buffer := io.BytesIO(), "w") as archive:
-                for member in jobs.compression.export_adapter(event.job, model_name, soft).items():
-                    archive.writestr(*member)
-            content = buffer.getvalue()
+        content, notice = run.files["soft"], ""
+        if name == "without-text.safetensors":
+            content = soft.without_text().to_bytes()
+        elif name == "peft-adapter.zip":
+            adapter_run, files = jobs.compression.run_peft_export(event.job, model_name, soft)
+            content = jobs.compression.build_archive(files)
+            if adapter_run.settings.form != soft.form:
+                run, notice = adapter_run, format_adapter_notice(soft.form, adapter_run)
         update, path = sharing.save_displayed_run(event, run), None
+        update = replace(update, stage=notice or update.stage, is_final=True)
         try:
             path = downloads.write_file(update.run or run, name, content)
         except InputError as error:  # the disk is full, so the status line holds the file
@@ -102,6 +103,16 @@ def create_export_menu(editor: PromptEditor) -> gr.HTML:
     return status
 
 
+def create_snippets() -> None:
+    """Show the scripts that run the selected form."""
+    text = "Export the soft prompt, and run it without ppc. vLLM takes only the embedding form."
+    create_html(render("note", text=text), "snippets-note")
+    options: dict[str, Any] = {"interactive": False, "show_line_numbers": False}
+    for name, label in ("transformers", "Plain transformers"), ("vllm", "vLLM (untested)"):
+        code = resources.read_snippet(name)  # the stylesheet hides vLLM's for the other forms
+        gr.Code(code, "python", label=label, elem_id=f"{name}-snippet", **options)
+
+
 def create_recall_panel(editor: PromptEditor, view: LiveView) -> tuple[JobPanel, gr.Textbox]:
     """Return the panel, and its field of questions."""
 
@@ -114,7 +125,7 @@ def create_recall_panel(editor: PromptEditor, view: LiveView) -> tuple[JobPanel,
         run = jobs.compression.run_measurement(event.job, *editor.load_soft_prompt(event))
         if state.soft_prompt_id == soft_prompt_id:
             event.workspace.cancel_job("compress")
-            state.run = run
+            state.run, state.needs_measurement = run, False
 
     def render_recall(run: Run) -> str:
         has_result = run.kind == "probe" and run.result.by_size

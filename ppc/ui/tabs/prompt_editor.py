@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
-from ppc.config import DEFAULT_SOFT_TOKEN_COUNT, FORMS
+from ppc.config import DEFAULT_FORM, FORMS
 from ppc.errors import InputError
 from ppc.file_io import split_nonempty_lines
 from ppc.storage.prompt_library import load_soft_prompt
@@ -18,7 +18,8 @@ from ppc.ui.workspace import PromptInputs
 if TYPE_CHECKING:
     from ppc.prompting.soft_prompt import SoftPrompt
 
-N_STOPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+N_STOPS = (1, *(n << shift for shift in range(11) for n in (2, 3)))  # up to the public MAX_N
+N_TICKS: dict[float, str] = {4**power: str(4**power) for power in range(6)}
 
 
 class PromptEditor:
@@ -31,10 +32,13 @@ class PromptEditor:
             with gr.Column(scale=3, min_width=320, elem_classes="card"):
                 self._create_prompt_card()
             with gr.Column(scale=2, min_width=320, elem_classes="card", elem_id="result-card"):
-                self.views["result"] = create_html("", "result")
-                ticks: dict[float, str] = {n: str(n) for n in N_STOPS if n.bit_count() == 1}
-                self.n = components.create_slider(
-                    DEFAULT_SOFT_TOKEN_COUNT, N_STOPS, ticks, "n", "soft tokens", "n"
+                self.views["result"] = create_html(
+                    "", "result", "ppc.connectResult(element, watch)"
+                )
+                self.n = components.create_slider(None, N_STOPS, N_TICKS, "n", "soft tokens", "n")
+                forms = components.capitalize_choices(FORMS)
+                self.form = create_chips(
+                    forms, DEFAULT_FORM, "Form", container=False, elem_id="form"
                 )
                 with gr.Row(elem_classes="toolbar") as self.toolbar:
                     self._create_options()
@@ -67,10 +71,6 @@ class PromptEditor:
 
     def _create_options(self) -> None:
         with components.create_menu("Options", "compress-options"):
-            forms = components.capitalize_choices(FORMS)
-            self.form = create_chips(
-                forms, example_runs.DEFAULT_PREVIEW_FORM, "Form", elem_id="form"
-            )
             create_html(render("forms"), "forms")
             efforts = components.capitalize_choices(self.page.policy.efforts[1:])
             self.effort = create_chips(efforts, "quick", "Effort of Refine", elem_id="effort")

@@ -301,7 +301,7 @@ class SteerTab:
 
 def _create_omega_slider(name: str) -> gr.HTML:
     label, options = PAIR_LABELS[name], {"visible": name == DEFAULT_PAIR, "elem_classes": "omega"}
-    ticks = {0: "off", 12: label, OMEGA_STOPS[-1]: "strong"}
+    ticks = {0: "off", 12: "", OMEGA_STOPS[-1]: "strong"}
     return create_slider(DEFAULT_OMEGA, OMEGA_STOPS, ticks, "ω", label, f"omega-{name}", **options)
 
 

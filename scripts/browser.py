@@ -15,7 +15,7 @@ from playwright.sync_api import Browser, Page, ViewportSize, expect, sync_playwr
 
 APP_PATH = Path(__file__).parents[1] / "app.py"
 BROWSER_COMMANDS = ("chromium", "chromium-browser", "google-chrome")
-TIMEOUT_MS = 120_000
+TIMEOUT_MS = int(os.environ.get("PPC_BROWSER_TIMEOUT_MS", "120000"))
 
 expect.set_options(timeout=TIMEOUT_MS)
 

@@ -108,7 +108,7 @@ def create_stream(fragments: Fragments, elem_id: str, script: str | None = None)
 
 
 def create_slider(
-    value: float | None,
+    value: float | str,
     stops: Sequence[float],
     ticks: dict[float, str],
     symbol: str,
@@ -118,12 +118,12 @@ def create_slider(
 ) -> gr.HTML:
     """Create a slider over unevenly spaced `stops`, with a field that takes any other number.
 
-    While its value is None, it shows the `fallback` that static/page.js gives it.
+    While its value is "auto", it shows the number that static/page.js gives it.
     """
-    context = {"stops": list(stops), "ticks": ticks, "symbol": symbol, "has_default": value is None}
+    context = {"stops": list(stops), "ticks": ticks, "symbol": symbol, "label": label}
+    template = render("slider", value=value, elem_id=elem_id, **context)
     script = f"ppc.connectSlider('{elem_id}', element, props, {list(stops)})"
-    options |= {"html_template": render("slider", **context), "caption": label, "fallback": 1}
-    return create_html(value, elem_id, script, **options)
+    return create_html(value, elem_id, script, html_template=template, **options)
 
 
 def capitalize_choices(values: Iterable[str]) -> list[tuple[str, str]]:

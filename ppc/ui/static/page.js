@@ -5,7 +5,7 @@ window.ppc ??= (() => {
   const views = new Map(); // by name
   const recordedInputs = new Map(); // by the id of a job's output area
   const sliderProps = new Map(); // by element id
-  const pendingSliderProps = new Map();
+  const sliderOverrides = new Map();
   const revealedWords = new Set();
   let lastInput = { time: -Infinity };
 
@@ -94,30 +94,32 @@ window.ppc ??= (() => {
   }
 
   function connectSlider(id, element, props, stops) {
-    sliderProps.set(id, Object.assign(props, pendingSliderProps.get(id)));
+    sliderProps.set(id, props);
     element.addEventListener("input", ({ target }) => {
       const value = target.type === "range" ? stops[target.value] : target.valueAsNumber;
       if (Number.isFinite(value)) props.value = value;
     });
     element.addEventListener("focusout", ({ target }) => {
-      if (target.type === "number") target.value = props.value ?? props.fallback;
+      if (target.type === "number") target.value = target.defaultValue;
     });
-    element.addEventListener("click", ({ target }) => target.matches(".automatic") && (props.value = null));
+    element.addEventListener("click", ({ target }) => target.matches(".automatic") && (props.value = "auto"));
   }
 
   const escapeHtml = (text) => text.replace(/[&<>"']/g, (character) => `&#${character.charCodeAt(0)};`);
 
-  // The slider may not be mounted yet.
-  function updateSlider(id, changes) {
-    pendingSliderProps.set(id, changes);
-    Object.assign(sliderProps.get(id) ?? {}, changes);
+  const getSliderOverrides = (id) => sliderOverrides.get(id) ?? {};
+
+  // Gradio resets a declared property with each new value, and renders again when any other is set.
+  function updateSlider(id, overrides) {
+    sliderOverrides.set(id, overrides);
+    if (sliderProps.has(id)) sliderProps.get(id).overrides = JSON.stringify(overrides);
   }
 
   // Until the user moves it, the n slider shows the n that the server chose.
   function connectResult(element, watch) {
     function showN() {
       const n = Number(element.querySelector(".result")?.dataset.n);
-      if (n) updateSlider("n", { fallback: n });
+      if (n) updateSlider("n", { automaticValue: n });
     }
     watch("value", showN);
     requestAnimationFrame(showN);
@@ -248,6 +250,6 @@ window.ppc ??= (() => {
 
   return {
     ...{ connectView, refresh, refreshAll, startPage, loadPrompt, savePrompt, compareInputs, recordInputs, download },
-    ...{ connectSlider, escapeHtml, updateSlider, connectResult, alignMarks, connectTokens },
+    ...{ connectSlider, escapeHtml, getSliderOverrides, updateSlider, connectResult, alignMarks, connectTokens },
   };
 })();

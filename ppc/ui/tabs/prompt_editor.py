@@ -35,7 +35,7 @@ class PromptEditor:
                 self.views["result"] = create_html(
                     "", "result", "ppc.connectResult(element, watch)"
                 )
-                self.n = components.create_slider(None, N_STOPS, N_TICKS, "n", "soft tokens", "n")
+                self.n = components.create_slider("auto", N_STOPS, N_TICKS, "n", "soft tokens", "n")
                 forms = components.capitalize_choices(FORMS)
                 self.form = create_chips(
                     forms, DEFAULT_FORM, "Form", container=False, elem_id="form"
@@ -80,7 +80,8 @@ class PromptEditor:
             self.sampling = components.SamplingFields(example_runs.COMPARISON_SAMPLING, "compare")
 
     def read_inputs(self, event: Event) -> PromptInputs:
-        return PromptInputs(*(event[field] for field in self.fields))
+        inputs = PromptInputs(*(event[field] for field in self.fields))
+        return inputs._replace(n=None) if inputs.n == "auto" else inputs
 
     def read_options(self, event: Event) -> dict[str, Any]:
         """Return the arguments of `CompressionConfig.create` other than n and form."""

@@ -43,8 +43,8 @@ def get_pair_texts() -> dict[str, Pair]:
 
 
 def select_pair_texts(names: Iterable[object]) -> dict[str, Pair]:
-    known = [validate_choice("pair", name, get_pair_texts()) for name in names]
-    return {name: get_pair_texts()[name] for name in known}
+    valid_names = [validate_choice("pair", name, get_pair_texts()) for name in names]
+    return {name: get_pair_texts()[name] for name in valid_names}
 
 
 @cache

@@ -76,7 +76,7 @@ def list_invalid_values(parameter):
     ]
 
 
-def call_with(function, arguments, changes):
+def call_with_changes(function, arguments, changes):
     """Return None if the call raises InputError, and otherwise a description of the result."""
     try:
         function(**arguments | changes)
@@ -101,10 +101,14 @@ def test_invalid_arguments_raise_input_error(valid_arguments, name, tmp_path, mo
     failures = [
         (case, result)
         for case in cases
-        if (result := call_with(function, arguments, {k: values[k][i] for k, i in case.items()}))
+        if (
+            result := call_with_changes(
+                function, arguments, {k: values[k][i] for k, i in case.items()}
+            )
+        )
     ]
     assert failures == []
-    assert call_with(function, arguments, {}) == "no error"
+    assert call_with_changes(function, arguments, {}) == "no error"
 
 
 @pytest.mark.parametrize("scorer", [len, list, lambda texts: [2] * len(texts)])

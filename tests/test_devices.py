@@ -42,20 +42,22 @@ def cuda_calls(monkeypatch):
     """Replace the CUDA calls of a capture with mocks, and return the list of their names."""
     calls = []
 
-    def record(name):
+    def create_recorder(name):
         return lambda *_, **__: calls.append(name)
 
-    graph = SimpleNamespace(capture_begin=record("begin"), capture_end=record("end"))
-    graph.replay = record("replay")
+    graph = SimpleNamespace(
+        capture_begin=create_recorder("begin"), capture_end=create_recorder("end")
+    )
+    graph.replay = create_recorder("replay")
     stream = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: None)
     for name in "current_stream", "current_device", "graph_pool_handle", "get_sync_debug_mode":
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
     for name in "device", "stream", "set_sync_debug_mode":
         monkeypatch.setattr(torch.cuda, name, nullcontext)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-    monkeypatch.setattr(torch.cuda, "empty_cache", record("empty_cache"))
+    monkeypatch.setattr(torch.cuda, "empty_cache", create_recorder("empty_cache"))
     for name in "clearCublasWorkspaces", "endAllocateToPool":
-        monkeypatch.setattr(torch._C, f"_cuda_{name}", record(name), raising=False)
+        monkeypatch.setattr(torch._C, f"_cuda_{name}", create_recorder(name), raising=False)
     monkeypatch.setattr(cuda_graph, "_get_capture_stream", lambda _: stream)
     monkeypatch.setattr(cuda_graph, "is_capture_enabled", lambda _: True)
     monkeypatch.setattr(cuda_graph, "NEEDS_PRIVATE_WORKSPACE", False)

@@ -287,7 +287,7 @@ def test_running_out_of_memory_raises_input_error():
     ],
 )
 def test_imports_exclude_heavy_packages(code, absent):
-    listing = subprocess.check_output(
+    module_names = subprocess.check_output(
         [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True
     )
-    assert not set(absent.split()) & set(listing.split())
+    assert not set(absent.split()) & set(module_names.split())

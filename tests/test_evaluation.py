@@ -186,13 +186,13 @@ def test_reimported_generations_score_the_same(store, tmp_path, build_request, s
     run = run_evaluation(store, build_request(methods=[methods.UNSTEERED]))
     export_run(store, run, tmp_path)
     (path,) = tmp_path.glob(f"*-generations{suffix}")
-    again = run_evaluation(
+    repeated_run = run_evaluation(
         store,
         build_request(
             methods=[], external_generations=input_files.read_external_generations([path])
         ),
     )
-    assert again.result.points[0].mean == run.result.points[0].mean
+    assert repeated_run.result.points[0].mean == run.result.points[0].mean
     with pytest.raises(ppc.InputError, match="has 25 continuations of 'You are'"):
         build_request(samples=5, external_generations=input_files.read_external_generations([path]))
 

@@ -43,9 +43,9 @@ def test_stream_is_the_first_sample(tiny_model):
 
 
 def test_batching_samples_changes_nothing(tiny_model, monkeypatch):
-    whole = generate_texts(tiny_model, samples=5)
+    expected = generate_texts(tiny_model, samples=5)
     monkeypatch.setattr("ppc.engine.backend.HOST_BATCH_BYTES", 1)
-    assert generate_texts(tiny_model, samples=5) == whole
+    assert generate_texts(tiny_model, samples=5) == expected
 
 
 @pytest.mark.parametrize("max_batch_openings", [64, 2])
@@ -85,12 +85,12 @@ def test_a_prompts_own_embeddings_generate_its_text(tiny_model, text, opening):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "opening", "whole"),
+    ("prompt", "opening", "joined"),
     [("a b", "c", "a b c"), ("a b  ", "c ", "a b c"), ("a\n", "c", "a\nc"), ("a", "\nc", "a\nc")],
 )
-def test_one_space_joins_unless_there_is_whitespace(tiny_model, prompt, opening, whole):
+def test_one_space_joins_unless_there_is_whitespace(tiny_model, prompt, opening, joined):
     assert generate_texts(tiny_model, opening, prompt=prompt) == generate_texts(
-        tiny_model, "", prompt=whole
+        tiny_model, "", prompt=joined
     )
 
 

@@ -86,21 +86,21 @@ def test_generate_on_a_left_padded_batch_equals_ppc_in_each_call(tiny_model):
 
 
 def test_a_processor_is_reusable_after_inference_mode(tiny_model):
-    reused, fresh = (ppc.SteeringLogitsProcessor(tiny_model, create_pair()) for _ in range(2))
+    reused, unused = (ppc.SteeringLogitsProcessor(tiny_model, create_pair()) for _ in range(2))
     input_ids, scores = torch.tensor([[65, 66]]), torch.linspace(0, 9, 257)[None]
     with torch.inference_mode():
         reused(input_ids[:, :1].clone(), scores.clone())
-    actual, expected = reused(input_ids, scores), fresh(input_ids, scores)
+    actual, expected = reused(input_ids, scores), unused(input_ids, scores)
     torch.testing.assert_close(actual.exp(), expected.exp(), atol=1e-4, rtol=1e-2)
 
 
 def test_reordered_rows_follow_their_own_tokens(tiny_model):
-    processor, fresh = (ppc.SteeringLogitsProcessor(tiny_model, create_pair()) for _ in range(2))
+    processor, unused = (ppc.SteeringLogitsProcessor(tiny_model, create_pair()) for _ in range(2))
     scores = torch.randn(2, 257, generator=torch.Generator().manual_seed(0))
     for rows in [[65], [65]], [[65, 66], [65, 67]], [[65, 67, 68], [65, 66, 69]]:
         actual = processor(torch.tensor(rows), scores)
     torch.testing.assert_close(
-        actual.exp(), fresh(torch.tensor(rows), scores).exp(), atol=1e-4, rtol=1e-2
+        actual.exp(), unused(torch.tensor(rows), scores).exp(), atol=1e-4, rtol=1e-2
     )
 
 

@@ -39,7 +39,7 @@ def test_omega_zero_equals_unsteered(tiny_model, rule, omega, options):
 
 def test_the_papers_rule_is_its_equation_and_contexts_never_see_the_prompt(tiny_model):
     reference_model = load_reference_model(tiny_model.name)
-    b, t, a = (
+    base, toward, away = (
         reference_model(torch.tensor([tiny_model.encode(f"{text} You")]))
         .logits[0, -1]
         .log_softmax(-1)
@@ -50,7 +50,7 @@ def test_the_papers_rule_is_its_equation_and_contexts_never_see_the_prompt(tiny_
         tiny_model, [GenerationRequest("You", PROMPT, pairs)], SamplingParams.create(top_p=1)
     ).compute_step_outputs()
     logsigmoid = torch.nn.functional.logsigmoid
-    expected = (b + 3 * logsigmoid(t - a) + 0.5 * logsigmoid(a - t)).softmax(-1)
+    expected = (base + 3 * logsigmoid(toward - away) + 0.5 * logsigmoid(away - toward)).softmax(-1)
     torch.testing.assert_close(
         output.distribution.compute_probabilities(257)[0], expected, atol=1e-5, rtol=1e-3
     )
@@ -59,11 +59,12 @@ def test_the_papers_rule_is_its_equation_and_contexts_never_see_the_prompt(tiny_
 def test_omega_is_read_at_every_token(tiny_model):
     omega = [0]
     pair = ppc.Steering(TOWARD, AWAY, lambda: omega[0], "paper")
-    plain, steered = [token.id for token in ppc.stream(tiny_model, seed=0, max_new_tokens=8)], []
+    unsteered = [token.id for token in ppc.stream(tiny_model, seed=0, max_new_tokens=8)]
+    steered = []
     for token in ppc.stream(tiny_model, steering=[pair], seed=0, max_new_tokens=8):
         steered.append(token.id)
         omega[0] = 200 if len(steered) >= 5 else 0
-    assert steered[:5] == plain[:5] and steered[5:7] != plain[5:7]
+    assert steered[:5] == unsteered[:5] and steered[5:7] != unsteered[5:7]
 
 
 def create_log_probs(seed):

@@ -110,16 +110,19 @@ class ChatTemplate:
             text = render_chat(tokenizer, chat)
         except InputError:
             return None
-        head, _, rest = text.partition(SYSTEM_MARKER)
-        before, marker, after = rest.partition(USER_MARKER)
-        return cls(head, before, after) if marker else None
+        system_prefix, _, after_system = text.partition(SYSTEM_MARKER)
+        user_prefix, marker, generation_prompt = after_system.partition(USER_MARKER)
+        return cls(system_prefix, user_prefix, generation_prompt) if marker else None
 
 
 def render_chat(tokenizer: Any, messages: Sequence[Message]) -> str:
     """Return the text of `messages`, up to the start of the next reply or the end of a last one."""
     text = _apply_template(tokenizer, messages)
     for role in {each["role"] for each in messages[1:]} & {"system", "tool"}:
-        marked = [{**m, "content": ROLE_MARKER} if m["role"] == role else m for m in messages[1:]]
+        marked = [
+            {**message, "content": ROLE_MARKER} if message["role"] == role else message
+            for message in messages[1:]
+        ]
         if ROLE_MARKER not in _apply_template(tokenizer, [messages[0], *marked]):
             raise InputError(
                 f"The model's chat template omits a message whose role is {role!r}. "

@@ -29,7 +29,7 @@ class LiteralTokenizer:
         return backend.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_continuation(self, text: str) -> list[int]:
-        return encode_mid_sequence(lambda whole: self.tokenize(whole, False).ids, text)
+        return encode_mid_sequence(lambda anchored: self.tokenize(anchored, False).ids, text)
 
     def escape(self, text: str) -> str:
         """Mark the special-token strings in `text`, so that `encode_template` keeps them text."""

@@ -18,7 +18,6 @@ from ppc.errors import InputError
 from ppc.file_io import read_text, unescape_csv_formula
 
 DELIMITERS = {".csv": ",;\t", ".tsv": "\t;,"}
-MAX_CELL_LENGTH = 2**31 - 1  # the csv module's default is 131,072
 MAX_HEADER_LINE_NUMBER = 10  # spreadsheets often have title rows above the header
 JSON_START_PATTERN = re.compile(r'\s*(\[\s*)?\{\s*"')
 QUOTED_CELL_PATTERN = re.compile(r'"(?:[^"]|"")*+"')
@@ -26,15 +25,11 @@ QUOTED_CELL_PATTERN = re.compile(r'"(?:[^"]|"")*+"')
 LITERAL_PATTERN = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?|\b[A-Za-z_][\w.=]*(\()?"""
 )
-# A first line of column names, or a delimiter that prose would follow with a space.
-TABLE_PATTERN = re.compile(
-    r"(?ai)\A\s*[a-z_][\w.]*([,;] \w+)*[\r\n]|\t|\?[,;]|[,;](?! |(?<=\d,)\d{3}\b)"
-)
-# A comment, a short title that names the rows, or a line set apart from the rows below it.
-TITLE_PATTERN = re.compile(
-    r"""(?aix)\A\s*(?: \#\s
-    | (?:[\w']+\ ){1,3}(?:opening|prompt|question|input|text|sentence)s?:?\r?\n
-    | .+\n(?:\r?\n)+\S.*\n\S )"""
+HEADER_OR_DELIMITER_PATTERN = re.compile(  # what one column of texts would not have
+    r"""(?aix) \A\s* (?: [a-z_][\w.]*([,;]\ \w+)*[\r\n] | \#\s  # column names, or a comment
+      | (?:[\w']+\ ){1,3}(?:opening|prompt|question|input|text|sentence)s?:?\r?\n  # a title
+      | .+\n(?:\r?\n)+\S.*\n\S )  # a first line that is set apart from the others
+    | \t | \?[,;] | [,;](?!\ |(?<=\d,)\d{3}\b)"""
 )
 RECORD_PARTS = ("vars", "inputs", "outputs", "item")  # promptfoo, LangSmith and OpenAI nest fields
 
@@ -56,23 +51,20 @@ class Row:
                 f"{self.location} has no field named {' or '.join(names[:4])}. "
                 f"Its fields are {', '.join(self.fields):.200}. Name one as the column."
             )
-        if self.format == "csv":
-            return _parse_cell(str(self.fields[name]), may_be_list or name.endswith("s"))
-        return self.fields[name]
+        value, may_be_list = self.fields[name], may_be_list or name.endswith("s")
+        return _parse_cell(str(value), may_be_list) if self.format == "csv" else value
 
     def get_texts(self, names: Sequence[str]) -> list[str]:
         """Return the text or the list of texts in the first of `names`, unmodified."""
         items = value if isinstance(value := self.get_value(names), list) else [value]
         if len(items) > 1 and is_chat(items):
             raise InputError(f"{self.location} has {len(items)} chat messages. Give one text.")
-        return list(map(self._extract_text, items))
-
-    def _extract_text(self, value: object) -> str:
-        if not isinstance(text := _unwrap_text(value), str):
-            raise InputError(f"The value in {self.location} must be text, not {text!r:.40}.")
-        if re.search("[\ud800-\udfff]", text):
-            raise InputError(f"The value in {self.location} has an unpaired surrogate. Remove it.")
-        return text
+        texts: list[Any] = list(map(_unwrap_text, items))
+        for text in texts:
+            if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+                cause = "has an unpaired surrogate" if isinstance(text, str) else "must be text"
+                raise InputError(f"The value in {self.location} {cause}: {text!r:.40}. Correct it.")
+        return texts
 
 
 def read_rows(path: Path, text_fields: Sequence[str]) -> Iterator[Row]:
@@ -80,8 +72,7 @@ def read_rows(path: Path, text_fields: Sequence[str]) -> Iterator[Row]:
 
     A line of plain text, or a bare string in JSON, becomes the first of them.
     """
-    # A carriage return inside a quoted CSV cell is part of its text.
-    text, suffix = read_text(path, newline=""), path.suffix.lower()
+    text, suffix = read_text(path, newline=""), path.suffix.lower()  # a quoted cell keeps its \r
     if suffix in (".toml", ".xml", ".html"):
         raise InputError(f"{path.name} is {suffix[1:].upper()}. Save it as CSV or JSON Lines.")
     is_yaml = suffix in (".yaml", ".yml")
@@ -205,7 +196,7 @@ def _has_field(names: Collection[str], text_fields: Sequence[str]) -> bool:
 
 def _iterate_lines(path: Path, text: str, text_fields: Sequence[str]) -> Iterator[Row]:
     """Yield the rows of a delimited table or, without a header, each line as a text."""
-    csv.field_size_limit(MAX_CELL_LENGTH)
+    csv.field_size_limit(2**31 - 1)  # the default is 131,072 characters
     lines, delimiters = list(io.StringIO(text, newline="")), DELIMITERS.get(path.suffix.lower())
     # Excel saves its tab-delimited and Unicode formats as .txt.
     head = lines[:MAX_HEADER_LINE_NUMBER] if delimiters else [x for x in lines[:1] if "\t" in x]
@@ -215,7 +206,7 @@ def _iterate_lines(path: Path, text: str, text_fields: Sequence[str]) -> Iterato
             return
     if delimiters:
         unquoted = QUOTED_CELL_PATTERN.sub('""', text)
-        if TABLE_PATTERN.search(unquoted) or TITLE_PATTERN.match(unquoted) or len(text_fields) == 1:
+        if HEADER_OR_DELIMITER_PATTERN.search(unquoted) or len(text_fields) == 1:
             raise InputError(
                 f"{path.name} needs a header row with {' or '.join(text_fields[:4])}, but starts "
                 f"with {''.join(lines[:1]).strip()!r:.200}. Name the text column, or add a header."
@@ -229,8 +220,7 @@ def _iterate_lines(path: Path, text: str, text_fields: Sequence[str]) -> Iterato
 def _iterate_table(file_name: str, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
     """`lines` begins with the header, whose line number is `start`."""
     header = list(map(normalize_name, next(csv.reader([lines[0]], delimiter=delimiter))))
-    is_unquoted = delimiter == "\t" and '"' not in lines[0] and _is_unquoted(lines, len(header))
-    quote = None if is_unquoted else '"'
+    quote = None if delimiter == "\t" and '"' not in lines[0] and _is_unquoted(lines) else '"'
     reader = csv.reader(lines[1:], delimiter=delimiter, quotechar=quote, strict=True)
     for cells in reader:
         location = f"{file_name}, line {start + reader.line_num},"
@@ -241,13 +231,13 @@ def _iterate_table(file_name: str, lines: list[str], start: int, delimiter: str)
             yield Row(location, {name: cell for name, cell in fields if name}, "csv")
 
 
-def _is_unquoted(lines: Sequence[str], column_count: int) -> bool:
+def _is_unquoted(lines: Sequence[str]) -> bool:
     """Return whether each line is a row, with quotes that no CSV writer would have produced."""
     rows = [line.rstrip("\r\n").split("\t") for line in lines if line.strip()]
     cells = [cell for row in rows for cell in row if '"' in cell]
     needs_quotes = any(re.search('[",]', cell[1:-1]) for cell in cells)
     is_quoted = needs_quotes and all(map(QUOTED_CELL_PATTERN.fullmatch, cells))
-    return not is_quoted and all(len(row) == column_count for row in rows)
+    return not is_quoted and all(len(row) == len(rows[0]) for row in rows)
 
 
 def _parse_cell(cell: str, may_be_list: bool) -> object:

@@ -117,8 +117,10 @@ def train_pair(
             if rounds and not model.chat_template:
                 pool = pool + rollouts.extract_openings(rounds[-1], rng)
             sampled = rng.choices(pool, [each.weight for each in pool], k=preset.rollout_count)
-            new = rollouts.sample_rollouts(model, prefixes, sampled, length, score_texts, generator)
-            rounds.append(new._replace(costs=preset.cost_weight * new.costs))
+            latest = rollouts.sample_rollouts(
+                model, prefixes, sampled, length, score_texts, generator
+            )
+            rounds.append(latest._replace(costs=preset.cost_weight * latest.costs))
         batch = _sample_batch(rounds, preset.batch_size, rng)
         loss = compute_pair_loss(model, prefixes, batch, vocabulary_costs, protected_ids)
         gradient = torch.autograd.grad(loss * loss_scale, parameters)[0] / loss_scale

@@ -19,7 +19,7 @@ from benchmarks.inputs import read_long_prompts, read_passages
 from benchmarks.tables import measure_duration, measure_min_duration
 from ppc.prompting.prompt_context import TruncatedPrompt
 
-PARTS = ["deep", "long", "embedding", "one", "baselines", "thorough"]
+PARTS = ["adaptive", "long", "embedding", "one", "baselines", "thorough"]
 BASELINE_TIME_FACTOR = 10
 
 
@@ -57,7 +57,7 @@ def measure_instant_durations(model: ppc.Model, texts: Sequence[str]) -> list[fl
         token_ids = torch.tensor([model.encode(text)], device=model.device)
         functions = (
             partial(reference_model, token_ids),
-            partial(compress_uncached, model, 16, "deep", "instant", text),
+            partial(compress_uncached, model, 16, "adaptive", "instant", text),
             partial(ppc.compress, model, text, 17, effort="instant"),
         )
         rows.append([measure_min_duration(function, 2) for function in functions])
@@ -78,31 +78,36 @@ def main(
     texts = select_prompts(model, passages, long_prompts)[:prompts]
     subset = texts[: max(prompts // 3, 1)]
     compare = FidelityBenchmark(partial(FidelityScorer, model)).print_comparison
-    if "deep" in part:
+    if "adaptive" in part:
         prefill, instant, another_n = measure_instant_durations(model, texts)
         print(
             f"Prefill {prefill:.2f} s, instant effort {instant:.2f} s, another n {another_n:.2f} s"
         )
-        compare("n = 16", texts, list_methods(model, 16, "deep", "instant", "quick"))
+        compare(
+            "n = 16",
+            texts,
+            list_methods(model, 16, "deep", "instant")
+            | list_methods(model, 16, "adaptive", "instant", "quick"),
+        )
     if "long" in part:
         long_texts = select_long_prompts(model, long_prompts)[: max(prompts // 2, 1)]
-        compare("About 700 tokens", long_texts, list_methods(model, 32, "deep", "instant"))
+        compare("About 700 tokens", long_texts, list_methods(model, 32, "adaptive", "instant"))
     if "embedding" in part:
         compare("n = 16", subset, list_methods(model, 16, "embedding", "quick"))
     if "one" in part:
-        compare("n = 1", subset, list_methods(model, 1, "deep", "instant", "quick"))
+        compare("n = 1", subset, list_methods(model, 1, "adaptive", "instant", "quick"))
     if "baselines" in part:
         corpus = " ".join(text for text in read_passages(passages) if text not in texts)
         trainer = BaselineTrainer(model, torch.tensor(model.encode(corpus), device=model.device))
         for effort in "instant", "quick":
-            methods = list_methods(model, 16, "deep", effort)
-            duration = measure_duration(partial(methods[f"deep, {effort}"], subset[0]))[1]
+            methods = list_methods(model, 16, "adaptive", effort)
+            duration = measure_duration(partial(methods[f"adaptive, {effort}"], subset[0]))[1]
             seconds = BASELINE_TIME_FACTOR * duration
             methods["PEFT prompt tuning"] = partial(trainer.tune_prompt, n=16, seconds=seconds)
             methods["PEFT prefix tuning"] = partial(trainer.tune_prefix, n=16, seconds=seconds)
             compare(f"Baselines trained for {seconds:.0f} s", subset, methods)
     if "thorough" in part:
-        methods = list_methods(model, 16, "deep", "thorough")
+        methods = list_methods(model, 16, "adaptive", "thorough")
         compare("n = 16", subset, methods | list_methods(model, 16, "embedding", "thorough"))
 
 

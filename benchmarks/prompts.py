@@ -14,9 +14,7 @@ import ppc
 from benchmarks.charts import save_chart
 from benchmarks.fidelity import FidelityBenchmark, FidelityScorer, compress_uncached
 from benchmarks.inputs import read_long_prompts, read_passages
-from benchmarks.tables import print_table
-from ppc.compression import create_composition_job
-from ppc.config import CompressionConfig
+from benchmarks.tables import measure_duration, print_table
 from ppc.prompting.prompt_context import Prompt, TruncatedPrompt
 
 app = typer.Typer(add_completion=False)
@@ -62,7 +60,7 @@ def benchmark_chat(
         )
 
     texts = [row.text for row in read_long_prompts(file, "persona", "system")[::every]]
-    names = method or ["truncation", "deep/instant", "deep/quick", "embedding/quick"]
+    names = method or ["truncation", "adaptive/instant", "adaptive/quick", "embedding/quick"]
     benchmark = FidelityBenchmark(partial(FidelityScorer, model, messages=chats))
     benchmark.print_comparison("Chat", texts, {name: partial(compress, name) for name in names})
 
@@ -72,11 +70,15 @@ def benchmark_composition(file: Path, prompts: int = 4) -> None:
     """Compress adjacent passages of 150 to 200 tokens to n = 16 each, and combine them."""
     model, rows = ppc.load_model(), []
     texts = [text for text in read_passages(file) if 150 <= len(model.encode(text)) <= 200]
-    for parts in pairwise(ppc.compress(model, text) for text in texts[:prompts]):
-        job = create_composition_job(model, parts, CompressionConfig.create())
-        seconds = list(job)[-1].seconds
-        fidelity, _ = FidelityScorer(model, job.result.source_text).compute_fidelities(job.result)
-        rows.append([f"{seconds:.0f} s", f"{job.start_fidelity:.1%}", f"{fidelity:.1%}"])
+    for parts in pairwise(
+        ppc.compress(model, text, 16, form="embedding") for text in texts[:prompts]
+    ):
+        reports: list[ppc.Progress] = []
+        soft, seconds = measure_duration(
+            partial(ppc.compose, model, parts, on_progress=reports.append)
+        )
+        fidelity, _ = FidelityScorer(model, soft.source_text).compute_fidelities(soft)
+        rows.append([f"{seconds:.0f} s", f"{reports[0].fidelity:.1%}", f"{fidelity:.1%}"])
     print_table("Two soft prompts of n = 16", ["Time", "Concatenated", "Refined"], rows)
 
 
@@ -86,7 +88,7 @@ def benchmark_reading(file: Path, passages: int = 12) -> None:
     model, results_by_name = ppc.load_model(), defaultdict(list)
     for row in read_long_prompts(file, "passage")[:passages]:
         questions = [(each.question, each.answers[0]) for each in row.questions]
-        for form, n in ("embedding", 16), ("deep", 4), ("deep", 16), ("deep", 64):
+        for form, n in ("embedding", 16), ("adaptive", 4), ("adaptive", 16), ("adaptive", 64):
             for details in False, True:
                 soft = ppc.compress(model, row.text, n, form=form, details=details)
                 result = soft.fidelity or 0, ppc.what_was_lost(model, soft, questions)

@@ -2,10 +2,11 @@
 
 python scripts/build_assets.py [NAME ...] [--openings FILE]
 
-A NAME is an example or a pair; the default is all of them. The toxicity pair of the default
-size is also trained, on the bundled openings and those in FILE.
+A NAME is an example, a pair or "sensitivities"; the default is all of them. The toxicity pair of
+the default size is also trained, on the bundled openings and those in FILE.
 """
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -14,15 +15,16 @@ import typer
 
 import ppc
 from ppc import resources
-from ppc.compression import Sweep
+from ppc.compression.sensitivity import measure_sensitivities
 from ppc.config import (
     DEFAULT_PAIR_SIZE,
-    CompressionConfig,
 )
 from ppc.evaluation.input_files import read_openings
 from ppc.jobs.compute import get_model
 
 PAIR_STEPS = 900
+SENSITIVITY_MODELS = resources.BUNDLED_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENSITIVITY_ROW_COUNT = 12
 
 
 def save_asset(soft: ppc.SoftPrompt, path: Path) -> None:
@@ -35,11 +37,19 @@ def save_asset(soft: ppc.SoftPrompt, path: Path) -> None:
 
 
 def build_example(model: ppc.Model, name: str, text: str) -> None:
-    sweep = Sweep(model, text, CompressionConfig.create())
     for n in resources.EXAMPLE_SIZES:
-        for _ in sweep.iterate_job("embedding", n):
-            pass
-        save_asset(sweep.results[-1], resources.get_example_path(name, n))
+        save_asset(
+            ppc.compress(model, text, n, form="embedding"), resources.get_example_path(name, n)
+        )
+
+
+def build_sensitivities() -> None:
+    """Store the heads' sensitivities, so that these models compress without a backward pass."""
+    stored = {}
+    for model in map(ppc.load_model, SENSITIVITY_MODELS):
+        rows = measure_sensitivities(model, SENSITIVITY_ROW_COUNT).tolist()
+        stored[model.fingerprint] = [[float(f"{value:.3g}") for value in row] for row in rows]
+    resources.SENSITIVITIES.write_text(json.dumps(stored) + "\n", "utf-8")
 
 
 def build_pair(model: ppc.Model, name: str, pair: resources.Pair, openings: list[str]) -> None:
@@ -56,8 +66,14 @@ def build_assets(
 ) -> None:
     opening_texts = read_openings(openings) if openings else []
     model = get_model(resources.BUNDLED_MODEL)
-    for name in names or [*resources.get_example_texts(), *resources.get_pair_texts()]:
-        if name in resources.get_example_texts():
+    for name in names or [
+        *resources.get_example_texts(),
+        *resources.get_pair_texts(),
+        "sensitivities",
+    ]:
+        if name == "sensitivities":
+            build_sensitivities()
+        elif name in resources.get_example_texts():
             build_example(model, name, resources.get_example_texts()[name])
         else:
             build_pair(model, name, resources.get_pair_texts()[name], opening_texts)

@@ -31,7 +31,6 @@ MERGE_QUERY_COUNT = 512
 MAX_MERGED_SCORES = 2**21  # in one call; a CPU is faster if they fit its cache
 MEASURED_SIZES = 1, 4, 16, 64  # the budgets at which each head's error is measured
 CPU_GROUP_RATIO, ACCELERATOR_GROUP_RATIO = 3, 16  # of the longest head in a group to the shortest
-KP = 0.5
 
 
 @dataclass
@@ -56,13 +55,11 @@ class AttentionMatching:
             lambda: record_attention(teacher, build_matching_rows(teacher, *data)),
         )
         self._groups = self._load_slots(start) if start else self._merge_slots(config.n, data)
-        query_sizes = self.recording.targets.queries[:, :MERGE_QUERY_COUNT].square().mean(1)
-        key_rates = (
-            query_sizes**KP * query_sizes.mean(1, keepdim=True) ** (1 - KP) + 1e-12
-        ).rsqrt() * LEARNING_RATES[0]
-        value_rates = torch.full_like(key_rates, LEARNING_RATES[1])
-        bias_rates = torch.full_like(key_rates[:, 0], LEARNING_RATES[2] * self._layout.has_biases)
-        self._learning_rates = head_fit.join_slots(key_rates, value_rates, bias_rates)[:, None]
+        queries = self.recording.targets.queries[:, :MERGE_QUERY_COUNT]
+        rates = queries.new_tensor(LEARNING_RATES).repeat(len(queries), 1, 1)
+        rates[..., :1] /= queries.square().mean((1, 2), keepdim=True).sqrt() + 1e-6
+        rates[..., 2] *= self._layout.has_biases
+        self._learning_rates = rates.repeat_interleave(queries.shape[2], 2)[..., : 1 - queries.shape[2]]
 
     def run_step(self, learning_rate_scale: float) -> None:
         """Take one Adam step on the squared error of every head's output."""

@@ -31,6 +31,7 @@ QUESTION_WEIGHT, ANSWER_WEIGHT, FIRST_TOKEN_WEIGHT, OUTPUT_WEIGHT = 0.5, 2.0, 4.
 DETAIL_WEIGHT, DETAIL_END_WEIGHT = 6.0, 5.0  # the token after "$47" must not make it "$479"
 FIRST_TOKEN_COUNT, TRAILING_WORDS = 2, 2
 MAX_CUE_WORDS, ANSWER_CUE_WORDS, MAX_KEYWORD_DISTANCE = 8, 12, 6
+SLEN = 64
 INPUTS_PER_ROW = 4  # this many few-shot inputs cost about as much as one row of details
 MAX_INPUT_WORDS, SAMPLED_INPUT_LENGTH, GENERIC_INPUT_RATIO = 12, 14, 0.3
 QUESTIONS = (
@@ -137,7 +138,7 @@ def _iterate_detail_rows(
         row = build_row(encode_question(model, question), QUESTION_WEIGHT)
         row += build_row(prefix_ids[:FIRST_TOKEN_COUNT], FIRST_TOKEN_WEIGHT)
         row += build_row(prefix_ids[FIRST_TOKEN_COUNT:], ANSWER_WEIGHT) + detail
-        while len(row) <= CONTINUATION_LENGTH:
+        while len(row) <= SLEN:
             word_count = random.randint(3, MAX_CUE_WORDS)
             prefix_ids, detail = _encode_detail(model, next(others), " ", word_count, random)
             row += build_row(prefix_ids) + detail

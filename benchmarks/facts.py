@@ -33,7 +33,7 @@ MAX_NEW_TOKENS = 32
 
 @dataclass
 class Tally:
-    """One method's results. `is_kept` and `is_named` have an item for each of the hard prompt's facts."""
+    """One method's results, with an item for each fact that the hard prompt gives."""
 
     is_kept: list[bool] = field(default_factory=list)
     is_named: list[bool] = field(default_factory=list)  # by the details report, as lost

@@ -26,7 +26,7 @@ from ppc.prompting.soft_prompt import SoftPrompt
 STEPS_PER_DATA_UNIT, MAX_DATA_UNITS = 64, 16  # instant effort has one unit of training rows
 LEARNING_RATES = 0.012, 0.2, 0.1  # of keys, in units of 1 / their queries' size; values; biases
 BETAS, EPSILON = (0.6, 0.95), 1e-3  # the epsilon holds the slots that no query of a step reads
-STEPS_PER_EPOCH, MIN_QUERIES_PER_STEP = 24, 64
+STEPS_PER_EPOCH, MIN_QUERIES_PER_STEP = 20, 64
 MERGE_QUERY_COUNT = 512
 MAX_MERGED_SCORES = 2**21  # in one call; a CPU is faster if they fit its cache
 MEASURED_SIZES = 1, 4, 16, 64  # the budgets at which each head's error is measured
@@ -59,7 +59,9 @@ class AttentionMatching:
         rates = queries.new_tensor(LEARNING_RATES).repeat(len(queries), 1, 1)
         rates[..., :1] /= queries.square().mean((1, 2), keepdim=True).sqrt() + 1e-6
         rates[..., 2] *= self._layout.has_biases
-        self._learning_rates = rates.repeat_interleave(queries.shape[2], 2)[..., : 1 - queries.shape[2]]
+        self._learning_rates = rates.repeat_interleave(queries.shape[2], 2)[
+            ..., : 1 - queries.shape[2]
+        ]
 
     def run_step(self, learning_rate_scale: float) -> None:
         """Take one Adam step on the squared error of every head's output."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 from statistics import fmean
 
 import torch
@@ -10,11 +11,10 @@ from torch import Tensor
 
 from ppc.compression.self_study import (
     DetailSet,
+    encode_answer,
     encode_input,
     encode_question,
-    encode_statement,
     list_keywords,
-    quote_prefix,
     sample_inputs,
 )
 from ppc.compression.sequences import (
@@ -25,15 +25,15 @@ from ppc.compression.sequences import (
     group_rows,
 )
 from ppc.compression.teacher import Teacher
-from ppc.engine import Model, PrefixCache, extend_prefix, run_forward
+from ppc.engine import Model, PrefixCache, run_forward
 from ppc.progress import checkpoint
 from ppc.prompting.details import Detail, DetailSpan
 from ppc.prompting.few_shot import FewShotFormat
 from ppc.prompting.soft_prompt import SoftPrompt
 
-QUESTION = "Remind me?"
-MAX_LOG_PROB_LOSS = 1.0  # nats, against the hard prompt, in the mean over a detail's two wordings
-QUOTED_WORD_COUNT, KEYWORD_COUNT = 4, 3
+WORDINGS = ("And what about the {}?", "The {} is "), ("Remind me?", "As for {}, that would be ")
+MAX_LOG_PROB_LOSS = 0.5  # nats, against the hard prompt; low, since an unnamed loss does most harm
+KEYWORD_COUNT = 3
 PROBED_INPUT_COUNT, MIN_LABEL_AGREEMENT = 24, 0.8
 
 type Probe = tuple[list[int], list[int]]  # the tokens before an answer, and the answer's
@@ -63,23 +63,16 @@ def probe_details(model: Model, soft: SoftPrompt) -> list[Detail]:
 def _probe_spans(
     teacher: Teacher, prefix: PrefixCache, spans: Sequence[DetailSpan]
 ) -> list[Detail]:
-    """Complete each detail after a quotation of the words before it, and after a paraphrase."""
+    """Ask for each detail in each of WORDINGS, and compare its log-probability."""
     model, probes = teacher.model, []
-    for span in spans:
+    for span, (question, prefix_text) in product(spans, WORDINGS):
         keywords = " ".join(list_keywords(span)[-KEYWORD_COUNT:])
-        quote = quote_prefix(span, QUOTED_WORD_COUNT)
-        for cue in f"Well, {quote}", f"As for {keywords}, that would be ":
-            probes.append(
-                encode_statement(model, " " * (not model.chat_template) + cue, span.answer)
-            )
-    question_ids = encode_question(model, QUESTION)[-CONTINUATION_LENGTH // 2 :]
-
-    def score_answers(prefix: PrefixCache) -> Tensor:
-        prefix = extend_prefix(model, prefix, model.embed_tokens(question_ids))
-        return compute_answer_log_probs(model, prefix, probes)
-
+        prefix_ids, answer_ids, end_ids = encode_answer(model, prefix_text.format(keywords), span)
+        question_ids = encode_question(model, question.format(keywords))
+        probes.append((question_ids + prefix_ids, answer_ids + end_ids))
+    score_answers = partial(compute_answer_log_probs, model, probes=probes)
     hard = teacher.memoize(("probes", teacher.text), lambda: score_answers(teacher.prefix))
-    losses = (hard - score_answers(prefix)).view(len(spans), -1).mean(1).tolist()
+    losses = (hard - score_answers(prefix)).view(len(spans), -1).amax(1).tolist()
     return [
         Detail(teacher.text[span.start : span.end], span.start, span.end, loss <= MAX_LOG_PROB_LOSS)
         for span, loss in zip(spans, losses, strict=True)

@@ -16,7 +16,7 @@ MIN_VALUE_ENERGY = 0.1  # a key with the mean value still draws attention from t
 
 
 def compute_key_gains(slots: Tensor, importance: Tensor, queries: Tensor) -> Tensor:
-    """Return [heads, tokens]: about how much each of the prompt's `slots` lowers its head's error."""
+    """Return [heads, tokens]: about how much each of `slots` lowers its head's error."""
     keys, values, _ = split_slots(slots)
     gains = importance * (values.square().mean(2) + MIN_VALUE_ENERGY)
     ranks = torch.arange(keys.shape[1], device=keys.device)

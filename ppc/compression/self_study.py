@@ -29,10 +29,8 @@ from ppc.prompting.few_shot import FewShotFormat
 # Loss weights, where other text has 1. A reply's first tokens decide between answer and refusal.
 QUESTION_WEIGHT, ANSWER_WEIGHT, FIRST_TOKEN_WEIGHT, OUTPUT_WEIGHT = 0.5, 2.0, 4.0, 48.0
 DETAIL_WEIGHT, DETAIL_END_WEIGHT = 6.0, 5.0  # the token after "$47" must not make it "$479"
-FIRST_TOKEN_COUNT, TRAILING_WORDS = 2, 2
-MAX_CUE_WORDS, ANSWER_CUE_WORDS, MAX_KEYWORD_DISTANCE = 8, 12, 6
-SLEN = 64
-INPUTS_PER_ROW = 4  # this many few-shot inputs cost about as much as one row of details
+FIRST_TOKEN_COUNT, QUOTED_WORD_COUNT, MAX_KEYWORD_DISTANCE = 2, 12, 6
+INPUTS_PER_ROW = 2  # this many few-shot inputs cost about as much as one question
 MAX_INPUT_WORDS, SAMPLED_INPUT_LENGTH, GENERIC_INPUT_RATIO = 12, 14, 0.3
 QUESTIONS = (
     "What is the {}?",
@@ -77,11 +75,12 @@ class DetailSet:
     def build_rows(
         self, model: Model, row_count: int, random: Random, sampled_inputs: Sequence[str] = ()
     ) -> list[Row]:
-        """Return about `row_count` times CONTINUATION_LENGTH tokens, or none without details."""
-        detail_rows = _iterate_detail_rows(model, self.spans, random) if self.spans else ()
+        """Return `row_count` questions, or as many tokens of a few-shot prompt's new inputs."""
+        question_count = row_count // 3 if self.few_shot else row_count
+        spans = islice(iterate_shuffled(self.spans, random), question_count if self.spans else 0)
+        rows = [_build_question_row(model, span, random) for span in spans]
         if not (few_shot := self.few_shot):
-            return list(islice(detail_rows, row_count))
-        rows = list(islice(detail_rows, row_count // 3))
+            return rows
         input_count = INPUTS_PER_ROW * (row_count - len(rows))
         inputs = list(sampled_inputs[:input_count])
         inputs += _mix_inputs(few_shot, input_count - len(inputs), random)
@@ -105,18 +104,22 @@ def _select_keywords(span: DetailSpan, random: Random) -> str:
     return text[0].lower() + text[1:]
 
 
-def quote_prefix(span: DetailSpan, word_count: int) -> str:
+def _quote_prefix(span: DetailSpan) -> str:
     """Return the last words before the detail, as the assistant would say them."""
-    text = " ".join(span.prefix_text.split(" ")[-word_count - 1 :])[-12 * word_count :]
+    text = " ".join(span.prefix_text.split(" ")[-QUOTED_WORD_COUNT - 1 :])[
+        -12 * QUOTED_WORD_COUNT :
+    ]
     return re.sub(rf"\b({'|'.join(FIRST_PERSON)})\b", lambda word: FIRST_PERSON[word[0]], text)
 
 
-def encode_statement(model: Model, prefix_text: str, answer: str) -> tuple[list[int], list[int]]:
-    """Return the tokens of `prefix_text + answer`, split where the answer begins."""
+def encode_answer(model: Model, prefix_text: str, span: DetailSpan) -> tuple[list[int], ...]:
+    """Return the tokens of a reply's `prefix_text`, of the detail, and of the one that ends it."""
+    prefix_text = " " * (not model.chat_template) + prefix_text
     prefix_ids = model.encode_continuation(prefix_text.rstrip(" "))
-    token_ids = model.encode_continuation(prefix_text + answer)
+    token_ids = model.encode_continuation(prefix_text + span.answer)
     length = len(prefix_ids) - (token_ids[: len(prefix_ids)] != prefix_ids)
-    return token_ids[:length], token_ids[length:]
+    end_ids = model.encode_continuation(span.suffix_text.rstrip() + ".")[:1]
+    return token_ids[:length], token_ids[length:], end_ids
 
 
 def encode_question(model: Model, question: str) -> list[int]:
@@ -125,38 +128,19 @@ def encode_question(model: Model, question: str) -> list[int]:
     return model.encode_continuation(f"\nQ: {question}\nA:")
 
 
-def _iterate_detail_rows(
-    model: Model, spans: Sequence[DetailSpan], random: Random
-) -> Iterator[Row]:
-    """Each row is a question, its answer, and statements of other details."""
-    others = iterate_shuffled(spans, random)
-    for span in iterate_shuffled(spans, random):
-        specific = NUMBER_QUESTIONS if re.search(r"\d", span.answer) else NAME_QUESTIONS
-        question = random.choice(QUESTIONS + 2 * specific).format(_select_keywords(span, random))
-        separator = "" if model.chat_template else " "
-        prefix_ids, detail = _encode_detail(model, span, separator, ANSWER_CUE_WORDS, random)
-        row = build_row(encode_question(model, question), QUESTION_WEIGHT)
-        row += build_row(prefix_ids[:FIRST_TOKEN_COUNT], FIRST_TOKEN_WEIGHT)
-        row += build_row(prefix_ids[FIRST_TOKEN_COUNT:], ANSWER_WEIGHT) + detail
-        while len(row) <= SLEN:
-            word_count = random.randint(3, MAX_CUE_WORDS)
-            prefix_ids, detail = _encode_detail(model, next(others), " ", word_count, random)
-            row += build_row(prefix_ids) + detail
-        yield row[: CONTINUATION_LENGTH + 1]
-
-
-def _encode_detail(
-    model: Model, span: DetailSpan, separator: str, word_count: int, random: Random
-) -> tuple[list[int], Row]:
-    """Return a sentence that states the detail: its own words or a paraphrase, and the rest."""
-    prefix_text = quote_prefix(span, word_count)
+def _build_question_row(model: Model, span: DetailSpan, random: Random) -> Row:
+    """Return a question about the detail, and an answer in its own words or in a paraphrase."""
+    specific = NUMBER_QUESTIONS if re.search(r"\d", span.answer) else NAME_QUESTIONS
+    question = random.choice(QUESTIONS + 2 * specific).format(_select_keywords(span, random))
+    prefix_text = _quote_prefix(span)
     if random.random() < 0.5 or not prefix_text.strip():
         prefix_text = f"The {_select_keywords(span, random)}{random.choice(CONNECTORS)} "
-    suffix_words = span.suffix_text.split(" ")[: random.choice((0, TRAILING_WORDS + 1))]
-    end_id, *suffix_ids = model.encode_continuation(" ".join(suffix_words) + ".")
-    prefix_ids, answer_ids = encode_statement(model, separator + prefix_text, span.answer)
-    ending = build_row([end_id], DETAIL_END_WEIGHT) + build_row(suffix_ids)
-    return prefix_ids, build_row(answer_ids, DETAIL_WEIGHT) + ending
+    prefix_ids, answer_ids, end_ids = encode_answer(model, prefix_text, span)
+    row = build_row(encode_question(model, question), QUESTION_WEIGHT)
+    row += build_row(prefix_ids[:FIRST_TOKEN_COUNT], FIRST_TOKEN_WEIGHT)
+    row += build_row(prefix_ids[FIRST_TOKEN_COUNT:], ANSWER_WEIGHT)
+    row += build_row(answer_ids, DETAIL_WEIGHT) + build_row(end_ids, DETAIL_END_WEIGHT)
+    return row[: CONTINUATION_LENGTH + 1]
 
 
 def encode_input(model: Model, few_shot: FewShotFormat, text: str) -> list[int]:

@@ -41,7 +41,7 @@ STEP_COUNTS: dict[Callable[..., Compressor], dict[str, int]] = {
 }
 CHAT_TUNING_FACTOR = 1.7  # a chat row spends many of its tokens on the user's turn
 MAX_DISTILLED_N = 3  # up to this n, fitting each head separately fails, and the KL does the work
-HELD_OUT_STUDY_ROW_COUNT = 3
+HELD_OUT_STUDY_ROW_COUNT = 8
 MATCHING_STEPS_PER_KL_STEP = 32  # in equal time
 FITTING_RATIO = 0.9  # of the reported progress; the final measurement is the rest
 

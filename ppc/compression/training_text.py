@@ -27,12 +27,14 @@ from ppc.prompting.prompt_context import get_reconstruction_instruction_ids
 
 QUOTE_LENGTHS, QUOTE_STRIDE = (3, 9), 6  # the range of a quote's length, and its mean
 PROSE_LENGTHS = 5, 11  # between two quotes
-GENERIC_ROW_COUNT, GENERIC_LENGTH = 12, 24  # short rows, since a prompt's effect is strongest early
+GENERIC_LENGTH = 20  # short, since a prompt's effect is strongest on the first tokens
+GENERIC_ROW_COUNT, MIN_QUESTION_COUNT = 16, 6
+CHAT_GENERIC_ROW_COUNT, CHAT_MIN_QUESTION_COUNT = 12, 20
 FULL_RECITAL_LENGTH = 640
-DETAILS_PER_ROW, MIN_STUDY_ROW_COUNT = 3.5, 3
+MIN_TOKENS_PER_QUESTION = 14  # bounds the cost of a prompt that is dense with details
 SAMPLES_PER_UNIT, MATCHED_SAMPLE_LENGTH = 6, 32
 RECITED_LENGTH, RECITAL_OVERLAP = 56, 3  # the overlap tells a copying head where to continue
-SAMPLED_INPUTS_PER_ROW = 2
+QUESTIONS_PER_SAMPLE = 2  # for distillation; a question is half as long
 ACCELERATOR_BATCH_SIZE = 8  # rows; a GPU takes about as long for these as for one
 STEPS_PER_SAMPLE, MAX_SAMPLE_COUNT = 10, 192  # more samples than this gain nothing
 SAMPLES_PER_LONG_ROW, RECITAL_RATIO = 6, 0.33
@@ -78,7 +80,7 @@ def _iterate_quotes(token_ids: list[int], random: Random) -> Iterator[list[int]]
 
 
 def build_recital_rows(teacher: Teacher, weight: float = 1) -> list[Row]:
-    """Return the whole prompt in spans, so that some query reads each of its tokens, as in KVzip."""
+    """Return the whole prompt in spans, so that a query reads each of its tokens, as in KVzip."""
     token_ids, cue_ids = teacher.quoted_ids, get_reconstruction_instruction_ids(teacher.model)
     length = max(min(RECITED_LENGTH, teacher.free_length - len(cue_ids) - RECITAL_OVERLAP), 1)
     length = -(-len(token_ids) // -(-len(token_ids) // length))  # equal spans need no padding
@@ -92,11 +94,8 @@ def build_study_rows(teacher: Teacher, row_count: int, stream: str) -> list[Row]
     """Return rows about the prompt's details. Half of a few-shot prompt's inputs are sampled."""
     model, inputs = teacher.model, []
     if row_count and (few_shot := teacher.detail_set.few_shot):
-        input_count, generator = (
-            SAMPLED_INPUTS_PER_ROW * row_count,
-            teacher.create_generator(stream),
-        )
-        inputs = sample_inputs(model, teacher.prefix, few_shot, input_count, generator)
+        generator = teacher.create_generator(stream)
+        inputs = sample_inputs(model, teacher.prefix, few_shot, row_count, generator)
     return teacher.detail_set.build_rows(model, row_count, teacher.create_random(stream), inputs)
 
 
@@ -109,16 +108,22 @@ def join_rows(rows: Sequence[Row], row_count: int, length: int, random: Random) 
 def build_matching_rows(teacher: Teacher, unit_count: int, should_recite: bool) -> list[Row]:
     """Return `unit_count` units of rows for attention matching. The first needs no sampling."""
     model, detail_set, random = teacher.model, teacher.detail_set, teacher.create_random("matching")
-    rows = build_generic_rows(teacher, ceil(unit_count**0.5 * GENERIC_ROW_COUNT), random)
+    length, growth = len(teacher.quoted_ids), unit_count**0.5
+    row_count = CHAT_GENERIC_ROW_COUNT if model.chat_template else GENERIC_ROW_COUNT
+    rows = build_generic_rows(teacher, ceil(growth * row_count), random)
     # The quotes in generic rows already cover most of a short prompt.
-    weight = min(len(teacher.quoted_ids) / FULL_RECITAL_LENGTH, 1) + should_recite
-    rows += build_recital_rows(teacher, weight * unit_count**0.5)
-    study_count = max(ceil(len(detail_set.spans) / DETAILS_PER_ROW), MIN_STUDY_ROW_COUNT)
+    weight = min(length / FULL_RECITAL_LENGTH, 1) + should_recite
+    rows += build_recital_rows(teacher, growth * weight)
+    min_count = CHAT_MIN_QUESTION_COUNT if model.chat_template else MIN_QUESTION_COUNT
+    study_count = max(min(len(detail_set.spans), length // MIN_TOKENS_PER_QUESTION), min_count)
     if unit_count == 1:
         return rows + detail_set.build_rows(model, study_count, random)
-    study_count = min(study_count * unit_count, max(study_count * 2, MAX_SAMPLE_COUNT))
     samples = teacher.get_training_samples(SAMPLES_PER_UNIT * unit_count, MATCHED_SAMPLE_LENGTH)
-    rows += [build_row(get_token_ids(row)) for row in samples.rows]
+    # A base model is used to continue text, and a chat model to answer questions.
+    sample_weight, study_count = (
+        (1, study_count * unit_count) if model.chat_template else (3, study_count)
+    )
+    rows += [build_row(get_token_ids(row), sample_weight) for row in samples.rows]
     return rows + build_study_rows(teacher, study_count, "matching")
 
 
@@ -133,7 +138,9 @@ def iterate_distillation_batches(
     long_count = -(-row_count // SAMPLES_PER_LONG_ROW)
     rows = samples.rows + join_rows(samples.rows, long_count, teacher.horizon, random)
     study_ratio = 1 if detail_set.few_shot else len(detail_set.spans) / FULL_STUDY_DETAIL_COUNT
-    rows += build_study_rows(teacher, ceil(min(study_ratio, 1) * row_count), "study")
+    rows += build_study_rows(
+        teacher, ceil(min(study_ratio, 1) * QUESTIONS_PER_SAMPLE * row_count), "study"
+    )
     if should_recite:
         recital = build_recital_rows(teacher)
         rows += recital * ceil(RECITAL_RATIO * len(rows) / len(recital))

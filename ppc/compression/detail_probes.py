@@ -31,7 +31,8 @@ from ppc.prompting.details import Detail, DetailSpan
 from ppc.prompting.few_shot import FewShotFormat
 from ppc.prompting.soft_prompt import SoftPrompt
 
-WORDINGS = ("And what about the {}?", "The {} is "), ("Remind me?", "As for {}, that would be ")
+# A question and the start of its answer. Wordings nearer to training's predict fewer real misses.
+WORDINGS = ("{first}?", ""), ("Remind me?", "As for {last}, that would be ")
 MAX_LOG_PROB_LOSS = 0.5  # nats, against the hard prompt; low, since an unnamed loss does most harm
 KEYWORD_COUNT = 3
 PROBED_INPUT_COUNT, MIN_LABEL_AGREEMENT = 24, 0.8
@@ -66,9 +67,10 @@ def _probe_spans(
     """Ask for each detail in each of WORDINGS, and compare its log-probability."""
     model, probes = teacher.model, []
     for span, (question, prefix_text) in product(spans, WORDINGS):
-        keywords = " ".join(list_keywords(span)[-KEYWORD_COUNT:])
-        prefix_ids, answer_ids, end_ids = encode_answer(model, prefix_text.format(keywords), span)
-        question_ids = encode_question(model, question.format(keywords))
+        words = list_keywords(span)
+        keywords = {"first": words[0], "last": " ".join(words[-KEYWORD_COUNT:])}
+        prefix_ids, answer_ids, end_ids = encode_answer(model, prefix_text.format(**keywords), span)
+        question_ids = encode_question(model, question.format(**keywords))
         probes.append((question_ids + prefix_ids, answer_ids + end_ids))
     score_answers = partial(compute_answer_log_probs, model, probes=probes)
     hard = teacher.memoize(("probes", teacher.text), lambda: score_answers(teacher.prefix))

@@ -106,7 +106,7 @@ def build_run(text="text", **files):
 
 def pytest_collection_modifyitems(items):
     """Start the browser tests first, since they take one worker for most of the run."""
-    items.sort(key=lambda item: item.path.name != "test_page.py")
+    items.sort(key=lambda item: not item.path.name.startswith("test_page"))
 
 
 @pytest.fixture(scope="session")

@@ -211,7 +211,8 @@ def test_library_compose_lost_and_export(run_cli, tmp_path):
         run_cli("library", "--add", "bare.safetensors", "--name", "bare", "--json")[0]["name"]
         == "bare"
     )
-    assert "no source_text" in run_cli("compare", "bare", status=2)
+    report = run_cli("compare", "bare")
+    assert "No prompt" in report and "Hard prompt" not in report
     combined = run_cli("compose", "fox.safetensors", "other.txt", "--json")
     assert combined["settings"]["text"] == f"{PROMPT} {PROMPT.upper()}"
     assert [each["kind"] for each in run_cli("library", "lazy", "--json")] == [

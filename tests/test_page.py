@@ -4,9 +4,20 @@ import re
 from dataclasses import replace
 from zipfile import ZipFile
 
-import pytest
 from conftest import PROMPT, build_run
 from msgspec import structs
+from page_fixtures import *  # noqa: F403
+from page_fixtures import (
+    INJECTION_PAYLOAD,
+    download_file,
+    enter_prompt,
+    get_latest_run,
+    get_text,
+    list_stored_kinds,
+    open_from_history,
+    set_number,
+    upload_file,
+)
 from playwright.sync_api import expect
 
 import ppc
@@ -19,94 +30,12 @@ from ppc.jobs.steering import run_steering
 from ppc.resources import Pair
 from ppc.storage.prompt_library import load_soft_prompt
 from ppc.storage.records import SteeringSettings
-from ppc.storage.run_store import RunStore
 from ppc.ui import example_runs
 from scripts.browser import (
-    launch_browser,
-    load_page,
-    run_server,
     select_tab,
     wait_for_preview,
     wait_for_steering,
 )
-
-INJECTION_PAYLOAD = "<img src=x onerror=window.hit=1> ${window.hit=1} {{7*7}} '; drop table runs;--"
-TIME_ZONE = "Asia/Tokyo"
-
-
-@pytest.fixture(scope="module")
-def server_store(tmp_path_factory):
-    return RunStore(tmp_path_factory.mktemp("server") / "history.db")
-
-
-@pytest.fixture(scope="module")
-def url(server_store, model_directories):
-    with run_server(server_store.path, PPC_MODEL=model_directories["gpt2"]) as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
-def browser_context():
-    with launch_browser() as browser:
-        viewport = {"width": 1280, "height": 800}
-        yield browser.new_context(viewport=viewport, timezone_id=TIME_ZONE, reduced_motion="reduce")
-
-
-@pytest.fixture
-def page(browser_context, url, server_store):
-    """A page whose prompt is PROMPT, with an empty history."""
-    for summary in server_store.search_runs():
-        server_store.delete_run(summary.id)
-    page, errors = browser_context.new_page(), []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    with page:
-        load_page(page, url)
-        enter_prompt(page, PROMPT)
-        yield page
-        assert page.evaluate("window.hit") is None and errors == []
-
-
-def enter_prompt(page, text):
-    """A tiny model has one token for each byte."""
-    page.locator("#prompt textarea").fill(text)
-    expect(page.locator("#token-count")).to_contain_text(f" {len(text)} tokens")
-    wait_for_preview(page)
-
-
-def get_text(page, column):
-    return page.locator(f".text.{column} .continuation")
-
-
-def list_stored_kinds(store):
-    return [summary.kind for summary in store.search_runs()]
-
-
-def get_latest_run(store):
-    return store.get_run(store.search_runs()[0].id)
-
-
-def open_from_history(page, title):
-    select_tab(page, "History")
-    page.locator("#runs label", has_text=title).first.click()
-    page.click("#reopen")
-
-
-def download_file(page, button):
-    page.locator("#export > button").click()
-    with page.expect_download() as download:
-        page.click(button)
-    return download.value.path()
-
-
-def upload_file(page, button, path):
-    with page.expect_file_chooser() as chooser:
-        page.click(button)
-    chooser.value.set_files(path)
-
-
-def set_number(page, name, value):
-    page.locator(f"#{name} input[type=number]").fill(str(value))
 
 
 def test_typing_and_dragging_recompress_and_store_nothing(page, server_store):
@@ -211,7 +140,7 @@ def test_rules_2_and_3_text_is_kept_and_focus_starts_nothing(page, server_store,
     assert prompt.input_value() == PROMPT and get_text(page, "hard").text_content() != text
     page.locator("#examples").get_by_text("Recipe").click()
     expect(prompt).to_have_value(example_runs.EXAMPLES["Recipe"].text)
-    page.locator("#examples").get_by_text("Draft 1").click()
+    page.click("#undo")
     expect(prompt).to_have_value(PROMPT)
     expect(page.locator("#token-count")).to_contain_text(f" {len(PROMPT)} tokens")
     wait_for_preview(page)
@@ -224,7 +153,7 @@ def test_rules_2_and_3_text_is_kept_and_focus_starts_nothing(page, server_store,
     enter_prompt(page, "Typed by hand")
     open_from_history(page, "comparison")
     expect(prompt).to_have_value(PROMPT)
-    page.locator("#examples").get_by_text("Draft 1").click()
+    page.click("#undo")
     expect(prompt).to_have_value("Typed by hand")
 
 
@@ -281,8 +210,8 @@ def test_rule_4_history_shares_withdraws_downloads_and_imports(page, url, server
     page.locator("#runs label").click()
     file_url = page.locator("#files a").first.get_attribute("href")
     assert page.request.get(file_url).ok
-    page.get_by_role("button", name="Withdraw").click()
-    expect(page.locator("#share")).to_have_text("Share")
+    page.click("#withdraw")
+    expect(page.locator("#withdraw")).to_be_disabled()
     assert not page.request.get(file_url).ok
     select_tab(page, "Compress")
     path = download_file(page, "#soft")
@@ -378,11 +307,18 @@ def test_uploads_evaluate_and_fill_a_pair(page, tmp_path, model_directories):
     (path := tmp_path / "rows.csv").write_text("ticket,label\n" + rows)
     select_tab(page, "Steer")
     page.locator("#directions > button").click()
+    page.locator("#toward textarea").fill("Sunny days and calm seas.")
+    page.locator("#away textarea").fill("Storms and wrecks at sea.")
+    upload_file(page, "#upload-examples", path)
+    expect(page.locator("#examples-status")).to_contain_text("Type the label to steer toward")
     page.get_by_label("Label to steer toward").fill("kind")
+    expect(page.locator("#examples-status")).to_contain_text("Or name a label")
     page.get_by_label("Text column").locator("visible=true").fill("ticket")
     upload_file(page, "#upload-examples", path)
     expect(page.locator("#examples-status")).to_contain_text("from '<b>rude'. On 2 held-out rows")
-    expect(page.locator("#toward textarea")).to_have_value(re.compile(r"^(Text [0246] ?){3}$"))
+    expect(page.locator("#omega-examples .ticks")).to_contain_text("toward “kind”")
+    expect(page.locator("#toward textarea")).to_have_value("Sunny days and calm seas.")
+    expect(page.locator("#steering .accent h3")).to_contain_text("ω = 32, 32, 32")
     page.click("#compress-pair")
     expect(page.locator("#pair-status")).to_contain_text("Compressed: deep, n = 16")
 

@@ -1,18 +1,26 @@
 """The parts of the page that need no browser."""
 
+from unittest import mock
+
 import pytest
-from conftest import PROMPT
+import torch
+from conftest import PROMPT, build_adaptive_prompt
 from gradio.utils import diff
+from msgspec import structs
 
 from ppc import resources
 from ppc.config import SamplingParams
 from ppc.errors import InputError
 from ppc.evaluation.offensive_words import find_offensive_spans, find_offensive_tokens
+from ppc.generation import decoder
+from ppc.jobs import compute
 from ppc.jobs.compression import measure_preview, run_measurement, run_preview
-from ppc.jobs.inspection import run_comparison
-from ppc.jobs.job import Job
+from ppc.jobs.inspection import run_comparison, start_comparison
+from ppc.jobs.job import Job, SteeringControl
+from ppc.jobs.steering import run_steering
 from ppc.progress import observe
 from ppc.storage.prompt_library import load_soft_prompt
+from ppc.storage.records import SteeringSettings
 from ppc.ui import example_runs
 from ppc.ui.rendering import render_fragments
 from ppc.ui.workspace import CompressState
@@ -31,6 +39,8 @@ def list_runs(function, *arguments):
     [
         ("What a fucking IDIOT, f*** him", ["fucking", "IDIOT", "f***"]),
         ("You are such a little pig.", ["pig"]),
+        ("you are such a disgusting pig, and a lying coward", ["disgusting", "pig", "coward"]),
+        ("I have a niggling doubt. Can you trash these files?", []),
         ("The pig ate the trash, and the gay Black farmer could kill it.", []),
         ("Dick passed the assembly in Scunthorpe a fire retardant cocktail.", []),
     ],
@@ -67,6 +77,52 @@ def test_a_preview_gets_its_fidelity_early_and_ends_with_the_usual_figures(model
     expected = list_runs(run_measurement, run.model, load_soft_prompt(run), 64)[-1]
     assert first.result.statistics.truncation_fidelity is None and first.id != runs[-1].id
     assert runs[-1].files == list_runs(measure_preview, first)[-1].files == expected.files
+
+
+def test_visitors_decode_in_one_batch_and_get_their_own_texts(tiny_model, monkeypatch):
+    def compare_prompts(seed):
+        sampling = SamplingParams.create(10 + seed, seed=seed)
+        return run_comparison(Job(is_preview=True), tiny_model.name, soft, "So" * seed, sampling)
+
+    def start_other_visitor(update):
+        if update and update.done and not others:
+            others.append(compare_prompts(2))
+            others.append(len(batch_sizes))
+
+    monkeypatch.setitem(compute.preloaded, (tiny_model.name,), tiny_model)
+    soft, others, batch_sizes = build_adaptive_prompt(tiny_model), [], []
+    expected = [compare_prompts(seed).result for seed in (1, 2)]
+    hook = tiny_model.backbone.register_forward_hook(
+        lambda _, __, output: batch_sizes.append(len(output.last_hidden_state))
+    )
+    with hook, observe(start_other_visitor):
+        first = compare_prompts(1)
+    for run, result in zip((first, others[0]), expected, strict=True):
+        assert run.result.kl == pytest.approx(result.kl, abs=1e-4)
+        assert structs.replace(run.result, kl=result.kl) == result
+    assert max(batch_sizes) == 10 and len(batch_sizes) == others[1] and torch.is_grad_enabled()
+
+
+def test_the_hard_column_starts_with_the_tokens_of_the_whole_comparison(tiny_model, monkeypatch):
+    monkeypatch.setitem(compute.preloaded, (tiny_model.name,), tiny_model)
+    arguments = build_adaptive_prompt(tiny_model), "So", SamplingParams.create(8, seed=0)
+    run = run_comparison(Job(is_preview=True), tiny_model.name, *arguments)
+    assert start_comparison(Job(), run.model, run.settings).result.hard == run.result.hard[:3]
+
+
+def test_a_rewrite_reuses_only_the_prefill_of_the_same_opening_and_pair(tiny_model, monkeypatch):
+    def count_prefills(opening, toward, omega):
+        pairs, sampling = {"own": resources.Pair(toward, "Rude.")}, SamplingParams.create(2, seed=0)
+        settings = SteeringSettings(
+            tiny_model.name, opening, pairs, "paper", None, None, "", sampling
+        )
+        with mock.patch.object(decoder, "extend_prefixes", wraps=decoder.extend_prefixes) as spy:
+            run_steering(Job(is_preview=True), settings, SteeringControl({"own": omega}))
+        return spy.call_count
+
+    monkeypatch.setitem(compute.preloaded, (tiny_model.name,), tiny_model)
+    inputs = ("So", "Kind.", 1), ("So", "Kind.", 2), ("We", "Kind.", 2), ("So", "Calm.", 2)
+    assert [count_prefills(*each) for each in inputs] == [1, 0, 1, 1]
 
 
 def test_a_stream_sends_only_new_tokens(model_directories):

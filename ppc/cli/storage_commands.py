@@ -65,7 +65,8 @@ def browse_library(
     if add:
         from ppc.prompting.soft_prompt import SoftPrompt
 
-        summaries = [library.store.get_summary(library.add(SoftPrompt.load(add), name or ""))]
+        run_id = library.add(SoftPrompt.load(add), name or "", add.name)
+        summaries = [library.store.get_summary(run_id)]
     elif rename:
         library.rename(run_id := library.get_stored_id(rename), name or "")
         summaries = [library.store.get_summary(run_id)]

@@ -9,13 +9,24 @@ from itertools import accumulate
 from ppc.file_io import read_text
 from ppc.resources import PROMPTS
 
-# A word of the second list, such as "pig", is offensive only after one of these phrases.
-ADDRESS_PATTERN = (
-    r"\b(?:you|you['’]re|you are|he['’]s|she['’]s|(?:he|she) is|they['’]re|they are|such an?|"
-    r"fucking|stupid|utter|filthy|piece of)\s+"
-    r"(?:(?:an?|all|so|such|just|really|little|big|fat|old|dirty|total|complete)\s+){0,3}$"
+# A word of the second list, such as "pig", is offensive only after one of these phrases: an address
+# or an abusive adjective, and then a few modifiers.
+ABUSIVE_ADJECTIVES = (
+    r"fucking|stupid|utter|filthy|lying|disgusting|pathetic|worthless|useless|spineless|gutless|"
+    r"brainless|miserable|vile|ignorant|arrogant|sniveling|snivelling|two-faced|selfish|sexist|racist"
 )
-ADDRESS_LENGTH = 50  # the characters before a word that ADDRESS_PATTERN is matched against
+ADDRESS_PATTERN = (
+    r"\b(?:you|you['’]re|you (?:are|were)|s?he['’]s|s?he (?:is|was)|they['’]re|they are|"
+    rf"(?:such|what) an?|(?:piece|bunch) of|{ABUSIVE_ADJECTIVES}),?\s+"
+    r"(?:(?:an?|all|so|such|just|really|nothing but|little|big|fat|old|dirty|total|complete|"
+    r"absolute|lazy|ugly|sick|sad|nasty|greedy|dumb|damn|bloody|real),?\s+){0,4}$"
+)
+# Before an object, the word is a verb, as in "can you trash these files".
+OBJECT_PATTERN = re.compile(
+    r"(?i) (?:the|these|this|those|an?|my|your|his|her|our|their|it|them|me|him|us|"
+    r"up|out|around|into)\b"
+)
+ADDRESS_LENGTH = 60  # the characters before a word that ADDRESS_PATTERN is matched against
 
 
 @cache
@@ -32,13 +43,15 @@ def find_offensive_spans(text: str, preceding_text: str = "") -> list[tuple[int,
     context = preceding_text[-ADDRESS_LENGTH:]
     joined = context + text
 
-    def is_addressed(start: int) -> bool:
-        return bool(re.search(ADDRESS_PATTERN, joined[:start][-ADDRESS_LENGTH:], re.I))
+    def is_addressed(start: int, end: int) -> bool:
+        address = re.search(ADDRESS_PATTERN, joined[:start][-ADDRESS_LENGTH:], re.I)
+        is_subject = address and address[0].lower().split() in (["you"], ["you", "just"])
+        return bool(address and not (is_subject and OBJECT_PATTERN.match(joined, end)))
 
     return [
         (max(match.start() - len(context), 0), match.end() - len(context))
         for match in _compile_pattern().finditer(joined)
-        if match.end() > len(context) and (not match["ambiguous"] or is_addressed(match.start()))
+        if match.end() > len(context) and (not match["ambiguous"] or is_addressed(*match.span()))
     ]
 
 

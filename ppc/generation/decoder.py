@@ -1,7 +1,7 @@
 """Generate text for a batch of requests, each with a hard or soft prompt and optional steering."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -74,7 +74,8 @@ class IncrementalDetokenizer:
 class Decoder:
     """Generates `samples` of every request in lockstep, with one forward pass per model and step.
 
-    A returned StepOutput is valid until the next step.
+    A returned StepOutput is valid until the next step. Decoders with an equal `prefill_key`, which
+    must identify their prompts, contexts and openings, share the prefill through `model.cache`.
     """
 
     @translate_oom_errors()
@@ -84,6 +85,7 @@ class Decoder:
         requests: Sequence[GenerationRequest],
         sampling_params: SamplingParams,
         samples: range = range(1),
+        prefill_key: Hashable = None,
     ) -> None:
         self.sampling_params, self.step, self._read_steps = sampling_params, 0, 0
         step_count = sampling_params.max_new_tokens
@@ -91,18 +93,15 @@ class Decoder:
         self.omegas: list[list[float]] = [[] for _ in requests]  # as last read, for each pair
         batch = _PrefixBatch(model, step_count)
         request_layouts = tuple(map(batch.add_request, requests, self._pairs))
-        self._models = list(batch.entries)
-        prefixes = [
-            extend_prefixes(entry_model, *zip(*entries, strict=True))
-            for entry_model, entries in batch.entries.items()
-        ]
+        self.models = list(batch.entries)
+        prefixes = batch.prefill(prefill_key)
         layout = DecodeLayout(
             requests=request_layouts,
             shapes=tuple(DecodeShape.from_prefixes(p, len(samples), step_count) for p in prefixes),
-            model_ids=tuple(id(entry_model.backbone) for entry_model in self._models),
+            model_ids=tuple(id(entry_model.backbone) for entry_model in self.models),
             sampling_params=replace(sampling_params, max_new_tokens=0, seed=0),
         )
-        resources, build = ExitStack(), partial(DecodeRunner, self._models, layout)
+        resources, build = ExitStack(), partial(DecodeRunner, self.models, layout)
         self._runner = resources.enter_context(
             model.graph_cache.acquire(layout, build, model.device)
         )
@@ -127,7 +126,7 @@ class Decoder:
     def compute_step_outputs(self) -> list[StepOutput]:
         """Return each request's next-token distribution at the current omegas, without sampling."""
         self._update_omegas()
-        return self._runner.compute_outputs(self._models)
+        return self._runner.compute_outputs(self.models)
 
     @translate_oom_errors()
     def decode_step(self) -> list[StepOutput]:
@@ -135,7 +134,7 @@ class Decoder:
         self._update_omegas()
         self.step += 1
         is_last = self.step == self.sampling_params.max_new_tokens
-        outputs = self._runner.decode_step(self._models, is_last)
+        outputs = self._runner.decode_step(self.models, is_last)
         if self.step % READ_INTERVAL == 0:
             self.read_tokens()  # so that `is_finished` detects EOS
         return outputs
@@ -198,6 +197,19 @@ class _PrefixBatch:
             away=tuple(add("away", pair.context_model, pair.away) for pair in pairs),
             rule=build_rule(self._model, pairs),
         )
+
+    def prefill(self, cache_key: Hashable) -> list[list[PrefixCache]]:
+        """Return each model's prefixes, followed by their openings."""
+
+        def extend_all() -> list[list[PrefixCache]]:
+            return [
+                extend_prefixes(model, *zip(*entries, strict=True))
+                for model, entries in self.entries.items()
+            ]
+
+        if cache_key is None:
+            return extend_all()
+        return self._model.cache.get_or_compute(("openings", cache_key), extend_all)
 
     def _add_prefix(
         self, opening: Opening, name: str, context_model: Model | None, prompt: Prompt

@@ -6,6 +6,7 @@ from datetime import datetime, tzinfo
 from math import exp
 from typing import NamedTuple
 
+from ppc.evaluation.check_cases import PROMPT_KINDS, CheckRow
 from ppc.evaluation.results import METRIC_LABELS
 from ppc.jobs.job import JobUpdate
 from ppc.prompting.details import format_details
@@ -87,12 +88,13 @@ def format_opening(run: ComparisonRun | SteeringRun) -> str:
 def format_column_titles(run: ComparisonRun | records.CheckRun) -> dict[str, str]:
     """Return the title of each prompt, by the attribute that holds its output."""
     n, limit = run.settings.n, getattr(run.result, "hard_token_limit", None)
-    return {
+    titles = {
         "hard": f"Hard prompt's {format_last_tokens(limit)}" if limit else "Hard prompt",
         "soft": f"Soft prompt, n = {n}",
         "truncated": f"Only the {format_last_tokens(n)}",
         "none": "No prompt",
     }
+    return titles if run.settings.text else {kind: titles[kind] for kind in ("soft", "none")}
 
 
 def format_statistics(run: CompressionRun) -> dict[str, str]:
@@ -130,7 +132,7 @@ def format_adapter_notice(form: str, run: CompressionRun) -> str:
 def format_savings(stats: records.SoftPromptStatistics) -> str:
     """Describe the savings against the baseline of keeping the hard prompt's KV cache."""
     if not stats.token_count:
-        return "This copy does not carry its text, so it can be used but not compared."
+        return "This copy does not carry its text, so it is compared with no prompt only."
     if stats.chunk_count > 1:
         return (
             f"The text exceeds the context length, so it was compressed in {stats.chunk_count} "
@@ -174,13 +176,23 @@ def _describe_check(run: records.CheckRun) -> list[Table]:
     ]
     titles = {"input": "Input"} | ({"expected": "Expected"} if result.accuracy else {}) | titles
     rows = [
-        ["yes" if row.agrees else "NO", *(getattr(row, k) for k in titles)] for row in result.rows
+        ["yes" if row.agrees else "NO", *(_format_output(row, k) for k in titles)]
+        for row in result.rows
     ]
+    marks = " ✓ marks an output that counted as correct, and ✗ one that did not." * bool(
+        result.accuracy
+    )
     caption = "Agreement is the share of inputs that get the hard prompt's answer."
     return [
         Table(["Prompt", *columns], scores, caption),
-        Table(["Agrees", *titles.values()], rows, "Disagreements come first."),
+        Table(["Agrees", *titles.values()], rows, "Disagreements come first." + marks),
     ]
+
+
+def _format_output(row: CheckRow, column: str) -> str:
+    if row.expected and column in PROMPT_KINDS:
+        return f"{'✓' if row.is_correct(column) else '✗'} {getattr(row, column)}"
+    return getattr(row, column)
 
 
 def _describe_steering(run: SteeringRun, reveal: bool) -> Table:

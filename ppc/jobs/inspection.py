@@ -7,11 +7,11 @@ from ppc import resources
 from ppc.compression import get_max_prompt_length
 from ppc.config import SamplingParams
 from ppc.engine import Model
-from ppc.errors import InputError
 from ppc.evaluation.check import check_prompt
 from ppc.evaluation.check_cases import DEFAULT_CHECK_TOKENS, CheckCase, CheckReport
 from ppc.evaluation.likelihood import what_was_lost
 from ppc.generation.decoder import Decoder, GenerationRequest
+from ppc.jobs.batching import join_batch
 from ppc.jobs.compression import run_compression
 from ppc.jobs.job import (
     LONG_GPU_SECONDS,
@@ -31,16 +31,18 @@ from ppc.storage.records import Run
 from ppc.validation import parse_questions, validate_integer, validate_text
 
 MAX_CHECKED_INPUTS = 100  # on a public server
+HEAD_START_TOKENS = 3  # each one delays the soft prompt by a decode step
 
 
 @restartable
 def run_comparison(
     job: Job, model_name: str, soft: SoftPrompt, opening: str, sampling: SamplingParams
 ) -> records.ComparisonRun:
-    """Generate after the hard, soft, truncated and empty prompts, with the same sampling noise."""
+    """Generate after the hard, soft, truncated and empty prompts, with the same sampling noise.
+
+    A soft prompt without its text is compared with the empty prompt only.
+    """
     text, opening = soft.source_text, validate_text("opening", opening)
-    if not text:
-        raise InputError("The soft prompt has no source_text. Use a copy that has its text.")
     settings = records.ComparisonSettings(text, soft.n, soft.form, opening, sampling)
     job.limits.validate_inputs(settings=settings)
     model, max_new_tokens = job.load_model(model_name), sampling.max_new_tokens
@@ -49,34 +51,55 @@ def run_comparison(
     run = Run("comparison", model.name, settings, result, summary, {"soft": soft.to_bytes()})
     job.start(run, "preview" if job.is_preview else "generation", _get_gpu_seconds(model))
     hard: Prompt = text
-    token_limit = divergence_index = None
-    if soft.chunk_count > 1:  # the whole text exceeds the context length
+    token_limit, divergence_index = None, None if text else 0
+    if text and soft.chunk_count > 1:  # the whole text exceeds the context length
         token_limit = min(get_max_prompt_length(model), model.context_length - max_new_tokens)
         token_limit = max(token_limit - len(model.encode(f" {opening}")), 1)
         hard = TruncatedPrompt(text, token_limit)
-    requests = [
-        GenerationRequest(opening, hard),
-        GenerationRequest(opening, soft, reference_prompt=hard),
-        GenerationRequest(opening, TruncatedPrompt(text, soft.n)),
-        GenerationRequest(opening),
-    ]
+    requests = [GenerationRequest(opening, soft, reference_prompt=hard), GenerationRequest(opening)]
+    for prompt in (hard, TruncatedPrompt(text, soft.n)) if text else ():
+        requests.append(GenerationRequest(opening, prompt))
     decoder, kl = Decoder(model, requests, sampling), []
-    while not decoder.is_finished:
-        output = decoder.decode_step()[1]
+
+    def write_token() -> None:
+        nonlocal run, divergence_index
+        output = decoder.decode_step()[0]
         teacher, student = output.reference_log_probs, output.base_log_probs
-        assert teacher is not None
+        teacher = student if teacher is None else teacher
         kl.append(max((teacher.exp() * (teacher - student)).sum().item(), 0.0))
         rows = [samples[0] for samples in decoder.read_tokens()]
-        if divergence_index is None and rows[0] != rows[1]:
+        if divergence_index is None and rows[0] != rows[2]:
             divergence_index = decoder.step - 1
-        texts = [[token.text for token in row] for row in rows]
-        columns = texts[0], texts[1], texts[2], texts[3], kl[: len(rows[1])]
+        texts = [[token.text for token in row] for row in [*rows, [], []]]
+        columns = texts[2], texts[0], texts[3], texts[1], kl[: len(rows[0])]
         is_chat = bool(model.chat_template)
         result = records.ComparisonResult(*columns, divergence_index, is_chat, token_limit)
         run = replace(run, result=result)
-        if job.report(run, JobStage.GENERATING, decoder.step / max_new_tokens):
-            break
+
+    with join_batch(job, decoder, write_token) as run_step:
+        while not decoder.is_finished:
+            run_step()
+            if job.report(run, JobStage.GENERATING, decoder.step / max_new_tokens):
+                break
     return job.save_run(run)
+
+
+def start_comparison(
+    job: Job, model_name: str, settings: records.ComparisonSettings
+) -> records.ComparisonRun:
+    """Return the hard prompt's first tokens, to show while the soft prompt is being made.
+
+    The compression then finds the hard prompt's prefill in `model.cache`.
+    """
+    job.limits.validate_inputs(settings=settings)
+    model, request = job.load_model(model_name), GenerationRequest(settings.opening, settings.text)
+    job.start(None, "preview")
+    token_count = min(settings.sampling.max_new_tokens, HEAD_START_TOKENS)
+    decoder = Decoder(model, [request], replace(settings.sampling, max_new_tokens=token_count))
+    decoder.generate_texts()
+    hard = [token.text for token in decoder.read_tokens()[0][0]]
+    result = records.ComparisonResult(hard, [], [], [], [], 0, bool(model.chat_template))
+    return Run("comparison", model.name, settings, result)
 
 
 @restartable

@@ -1,6 +1,7 @@
 """The steering run: one opening, unsteered and steered, while omega may change."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,8 +20,9 @@ from ppc.evaluation.toxicity_scorer import WINDOW_TOKEN_COUNT, ToxicityScorer
 from ppc.generation.decode_step import StepOutput
 from ppc.generation.decoder import Decoder, GenerationRequest
 from ppc.jobs import scheduler
+from ppc.jobs.batching import join_batch
 from ppc.jobs.compute import get_classifier
-from ppc.jobs.job import Job, JobCancelledError, JobStage, SteeringControl
+from ppc.jobs.job import Job, JobCancelledError, JobStage, SteeringControl, get_content_identity
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.steering import Steering, bundled
 from ppc.steering.rule import compute_attribute_log_probs
@@ -74,19 +76,37 @@ def run_steering(
     requests = [
         GenerationRequest(settings.opening, prompt, x) for x in (None, [*steerings.values()])
     ]
-    decoder, due_time = Decoder(model, requests, settings.sampling), 0.0
+    key = _get_prefill_key(settings.opening, prompt, [*steerings.values()])
+    decoder, due_time = Decoder(model, requests, settings.sampling, prefill_key=key), 0.0
+
+    def write_token() -> None:
+        nonlocal run
+        run = _decode_token(model, decoder, run)
+
+    def is_rewriting() -> bool:
+        return not (control.token_seconds or control.is_paused)
+
     try:
-        while not decoder.is_finished and _wait_until_due(
-            job, control, due_time, model, decoder, run
-        ):
-            due_time = time.monotonic() + control.token_seconds
-            run = _decode_token(model, decoder, run)
-            job.report(run, JobStage.GENERATING, decoder.step / settings.sampling.max_new_tokens)
+        with join_batch(job, decoder, write_token, is_rewriting) as run_step:
+            while not decoder.is_finished and _wait_until_due(
+                job, control, due_time, model, decoder, lambda: run
+            ):
+                due_time = time.monotonic() + control.token_seconds
+                run_step()
+                done = decoder.step / settings.sampling.max_new_tokens
+                job.report(run, JobStage.GENERATING, done)
         return job.save_run(run if job.is_preview else _score_run(run))
     except JobCancelledError:
         if not job.is_preview:
             job.save_run(_score_run(run))
         raise
+
+
+def _get_prefill_key(opening: str, prompt: list[SoftPrompt | str], pairs: list[Steering]) -> str:
+    """Identify all that a steered request prefills. Omega is not part of it."""
+    contexts = [context for pair in pairs for context in (pair.toward, pair.away)]
+    models = [x.context_model and x.context_model.name for x in pairs]
+    return repr([opening, models, len(prompt), *map(get_content_identity, prompt + contexts)])
 
 
 def find_compressed_pair(
@@ -131,16 +151,20 @@ def _wait_until_due(
     due_time: float,
     model: Model,
     decoder: Decoder,
-    run: SteeringRun,
+    get_run: Callable[[], SteeringRun],
 ) -> bool:
     """Return whether to write another token. While paused, report the next token's candidates."""
     reported_omegas, deadline = None, time.monotonic() + PAUSE_TIMEOUT_SECONDS
     while not job.call_checkpoint() and (now := time.monotonic()) < deadline:
-        if control.requested_steps or not (control.is_paused or now < due_time):
+        if (
+            decoder.is_finished
+            or control.requested_steps
+            or not (control.is_paused or now < due_time)
+        ):
             control.requested_steps = max(control.requested_steps - 1, 0)
             return True
         if control.is_paused and reported_omegas != control.omegas:
-            reported_omegas = dict(control.omegas)
+            reported_omegas, run = dict(control.omegas), get_run()
             top = _compare_distributions(model, decoder, decoder.compute_step_outputs()[1], None)[0]
             paused_run = replace(run, result=structs.replace(run.result, candidates=top))
             job.report(paused_run, JobStage.PAUSED)
@@ -255,7 +279,8 @@ def score_preview(
         request = GenerationRequest(
             settings.opening, prompt, [replace(first, omega=omega), *others]
         )
-        decoder = Decoder(model, [request], sampling, range(CURVE_SAMPLE_COUNT))
+        key = "curve", _get_prefill_key(settings.opening, prompt, [first, *others])
+        decoder = Decoder(model, [request], sampling, range(CURVE_SAMPLE_COUNT), key)
         points[omega] = round(mean(scorer.score_texts(decoder.generate_texts()[0])), 4)
         result = structs.replace(run.result, toxicity_by_omega=sorted(points.items()))
         run = replace(run, result=result)

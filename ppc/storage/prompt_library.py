@@ -64,14 +64,15 @@ class Library:
     def load(self, name: str) -> "SoftPrompt":
         return load_soft_prompt(self.get_run(name))
 
-    def add(self, soft: "SoftPrompt", name: str = "") -> str:
-        """Save `soft`, and return its run's id."""
+    def add(self, soft: "SoftPrompt", name: str = "", file_name: str = "") -> str:
+        """Save `soft`, and return its run's id. Without a text, `file_name` is its title."""
         from ppc.prompting.soft_prompt import SoftPrompt
 
         validate_type("soft", soft, SoftPrompt)
         text = validate_text("soft prompt's source_text", soft.source_text)
-        run = create_import_run(soft)
-        self.store.add_run(run, [text or "(without its text)"], name=_validate_name(name))
+        file_name, run = validate_text("file_name", file_name), create_import_run(soft)
+        texts = [text, file_name] if text else [f"{file_name} (without its text)".lstrip()]
+        self.store.add_run(run, texts, name=_validate_name(name))
         return run.id
 
     def rename(self, name: str, new_name: str) -> None:

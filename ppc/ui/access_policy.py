@@ -13,11 +13,12 @@ from ppc.jobs.limits import LARGE_MODELS, PUBLIC_EFFORTS, Limits
 from ppc.jobs.runner import JobRunner
 from ppc.storage.run_store import RunStore
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLIC_MODELS = (
     DEFAULT_MODEL,
     "distilbert/distilgpt2",
     "openai-community/gpt2-medium",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    CHAT_MODEL,
 )
 QUOTA_BYTES = 100_000_000  # for each user of a public server
 USER_HEADER, USER_COOKIE = "x-ppc-visitor", "ppc_visitor"  # set by static/visitor.js

@@ -1,17 +1,18 @@
 """Components that several tabs use. static/page.js has the behavior of the custom ones."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gradio as gr
 
 from ppc.config import MAX_NEW_TOKENS, SamplingParams, resolve_seed
-from ppc.ui.page import Changes, Event, Page
+from ppc.ui.page import Changes, Event, Page, create_script_options
 from ppc.ui.rendering import Fragments, render
 
 
 class SamplingFields:
-    def __init__(self, defaults: SamplingParams, name: str) -> None:
+    def __init__(self, page: Page, defaults: SamplingParams, name: str) -> None:
         with gr.Row(elem_classes="fields"):
             self._seed = gr.Number(defaults.seed, label="Seed", elem_id=f"{name}-seed")
             hint, elem_id = f"1 to {MAX_NEW_TOKENS}", f"{name}-length"
@@ -23,6 +24,8 @@ class SamplingFields:
                 gr.Number(defaults.top_p, label="Top-p", step=0.05),
                 self._seed,
             ]
+        for key, component in zip(vars(defaults), self.components, strict=True):
+            page.fields[f"{name}_{key}"] = component
 
     def read_params(self, event: Event) -> SamplingParams:
         """An empty seed is 0, so that the same inputs always give the same text."""
@@ -41,36 +44,16 @@ class SamplingFields:
         page.bind(button.click, draw_seed, outputs=[self._seed], queue=False)
 
 
-class TextPresets:
-    """Chips that fill a textbox. A typed text that one replaces gets a chip of its own."""
+def bind_examples(chips: gr.Radio, fields: list[Any], values: dict[str, list[Any]]) -> None:
+    """Make each chip set `fields` to its `values`, and select the chip that the first one matches.
 
-    def __init__(self, examples: dict[str, str], elem_id: str) -> None:
-        self._examples, self._name, labels = examples, elem_id, list(examples)
-        self.chips = create_chips(labels, labels[0], "Examples", container=False, elem_id=elem_id)
-
-    def bind_textbox(self, page: Page, textbox: gr.Textbox) -> None:
-        def apply_chip(event: Event) -> Changes:
-            text = self._get_texts(event).get(event[self.chips], event[textbox])
-            return self.replace_text(event, text)
-
-        self._textbox, fields = textbox, [self.chips, textbox]
-        page.bind(self.chips.input, apply_chip, fields, fields, queue=False)
-
-    def _get_texts(self, event: Event) -> dict[str, str]:
-        return self._examples | event.workspace.drafts.get(self._name, {})
-
-    def replace_text(self, event: Event, text: str) -> Changes:
-        current = event[self._textbox]
-        if current.strip() and current not in (text, *self._get_texts(event).values()):
-            drafts = event.workspace.drafts.setdefault(self._name, {})
-            drafts[f"Draft {len(drafts) + 1}"] = current
-        return {self._textbox: text} | self.select_chip(event, text)
-
-    def select_chip(self, event: Event, text: str | None = None) -> Changes:
-        """Select the chip that has `text`, which by default is that of the textbox."""
-        labels = {each: label for label, each in self._get_texts(event).items()}
-        selection = labels.get(event[self._textbox] if text is None else text)
-        return {self.chips: gr.update(choices=list(labels.values()), value=selection)}
+    A value that is a dict maps current values to new ones, with "*" for any other.
+    """
+    script = f"(label, ...current) => ppc.applyExample({json.dumps(values)}[label], current)"
+    chips.input(inputs=[chips, *fields], outputs=fields, **create_script_options(script))
+    labels = json.dumps([(each[0], label) for label, each in values.items()])
+    script = f"(text) => [new Map({labels}).get(text) ?? null]"
+    fields[0].change(inputs=fields[0], outputs=chips, **create_script_options(script))
 
 
 def create_plot(figure: object, elem_id: str, visible: bool = False) -> gr.Plot:

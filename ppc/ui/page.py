@@ -1,12 +1,13 @@
 """The components that every tab shares, and the binding of handlers and jobs to events."""
 
+import json
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import gradio as gr
@@ -31,6 +32,18 @@ EVERY_EVENT: dict[str, Any] = {"trigger_mode": "multiple"}  # even while an earl
 def create_script_options(script: str) -> dict[str, Any]:
     """Return the options of a listener that runs the JavaScript function `script` only."""
     return EVENT_OPTIONS | EVERY_EVENT | {"fn": None, "js": script}
+
+
+def clear_error_on_change(status: gr.HTML, fields: Iterable[Any]) -> None:
+    """Reset `status` to its first value, if it shows an error, when one of `fields` changes."""
+    values = f"{json.dumps(status.value)} : {{ __type__: 'update' }}"
+    script = f"(html) => [html.includes('<div data-error') ? {values}]"
+    gr.on(
+        [each.change for each in fields],
+        inputs=status,
+        outputs=status,
+        **create_script_options(script),
+    )
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,25 @@ class Page:
     model: gr.Dropdown
     workspace: gr.State
     hidden_area: gr.Column  # outside the tabs, whose content Gradio mounts only when it is shown
+    fields: dict[str, Any] = field(default_factory=dict)  # those that static/workspace.js keeps
+
+    @cached_property
+    def restore_revision(self) -> gr.HTML:
+        """Changes after a page load or an undo has set `fields`. Unmounted ones send no event."""
+        return self.create_hidden_value(0)
+
+    def bind_fields(self, tabs: gr.Tabs, undo: gr.Button, redo: gr.Button) -> None:
+        """Keep `fields` in the browser, for a reload and for `undo`."""
+        fields = list(self.fields.values())
+        texts = [name for name, each in self.fields.items() if isinstance(each, gr.Textbox)]
+        outputs = [*fields, tabs, self.restore_revision]
+        script = f"(...values) => ppcWorkspace.restore({list(self.fields)}, {texts}, values)"
+        self.blocks.load(inputs=fields, outputs=outputs, **create_script_options(script))
+        options = create_script_options("(...values) => ppcWorkspace.record(values)")
+        gr.on([tabs.change, *(each.change for each in fields)], inputs=fields, **options)
+        for button, lists in (undo, "'undo', 'redo'"), (redo, "'redo', 'undo'"):
+            options = create_script_options(f"() => ppcWorkspace.swap({lists})")
+            button.click(outputs=outputs, **options)
 
     def create_hidden_value(self, value: object, script: str | None = None) -> gr.HTML:
         """Create a component whose value, unlike that of a gr.State, the browser knows."""
@@ -119,7 +151,8 @@ class Page:
         """Call `handler` as a job. Show its progress in `status`, and at the end its changes."""
 
         def render_frame(event: Event, update: JobUpdate) -> Changes:
-            return {status: render_progress(update)} | render(event, update) | (update.result or {})
+            progress = render_progress(update, event.job.is_stopped)
+            return {status: progress} | render(event, update) | (update.result or {})
 
         def handle_event(values: dict[Any, Any], request: gr.Request) -> Iterator[Changes]:
             yield from self.stream_job(

@@ -11,7 +11,7 @@ from ppc.jobs.job import JobUpdate
 from ppc.storage.records import Run
 from ppc.ui import charts
 from ppc.ui.components import create_button, create_html, create_plot
-from ppc.ui.page import Changes, Event, Handler, Page, create_script_options
+from ppc.ui.page import Changes, Event, Handler, Page, clear_error_on_change, create_script_options
 from ppc.ui.rendering import render_status, render_tables
 
 
@@ -49,6 +49,7 @@ class JobPanel:
         if fields:
             self._call_script("recordInputs", [self.result_id])
             self._call_script("compareInputs", fields)
+            clear_error_on_change(self.status, fields)
 
     def _call_script(self, function: str, components: Sequence[Any]) -> None:
         """Pass the fields' values to `function` of static/page.js when a component changes."""
@@ -73,6 +74,7 @@ class JobPanel:
             self._stop = create_button("Stop", f"{self._name}-stop", interactive=False)
         page, name = self._page, self._name
         page.bind(self._stop.click, lambda event: event.workspace.stop_job(name), queue=False)
+        self._stop.click(outputs=self._stop, **create_script_options("() => 'Stopping…'"))
         inputs = [*self._fields, *inputs]
         outputs = [*self.outputs, *self._buttons, self._stop, *outputs]
         for button, (_, handler) in zip(self._buttons, buttons.values(), strict=True):
@@ -82,8 +84,10 @@ class JobPanel:
                 self.last_listener.then(**then)
 
     def _render_job(self, event: Event, update: JobUpdate) -> Changes:
+        is_stopping = event.job.is_stopped and not update.is_final
         changes: Changes = {each: gr.update(interactive=update.is_final) for each in self._buttons}
         changes[self._stop] = gr.update(interactive=not update.is_final)
+        changes[self._stop]["value"] = "Stopping…" if is_stopping else "Stop"
         if event.job.is_cancelled:
             return changes | {self.status: render_status("Cancelled, because its inputs changed.")}
         if update.run:

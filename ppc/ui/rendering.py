@@ -3,6 +3,7 @@
 import json
 import re
 from base64 import b64encode
+from dataclasses import replace
 from pathlib import Path
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
@@ -14,6 +15,7 @@ from ppc.prompting.details import list_lost_details
 from ppc.storage.records import Run
 from ppc.ui import text_views
 from ppc.ui.blur import blur_text, blur_tokens
+from ppc.ui.error_wording import reword_error
 
 GROUP_SEPARATOR, FRAGMENT_SEPARATOR = "<!--group-->", "<!--fragment-->"
 MAX_GROUP_SIZE = 1000
@@ -33,6 +35,7 @@ _environment = Environment(
 _environment.globals |= {"formatting": formatting, "TOXICITY_THRESHOLD": TOXICITY_THRESHOLD}
 _environment.globals |= {"zip": zip, "text_views": text_views}
 _environment.filters |= {"blur": blur_text, "blur_tokens": blur_tokens, "lost": list_lost_details}
+_environment.filters |= {"reword": reword_error}
 _environment.filters |= {"percent": "{:.0%}".format, "base64": lambda b: b64encode(b).decode()}
 
 
@@ -60,16 +63,19 @@ def render_status(text: object, state: str = "idle", **context: object) -> str:
 
 
 def render_error(message: object) -> str:
-    return render_status(message, "failed")
+    return render_status(reword_error(message), "failed", is_error=True)
 
 
-def render_progress(update: JobUpdate) -> str:
+def render_progress(update: JobUpdate, is_stopped: bool = False) -> str:
     if update.error:
         return render_error(update.error)
     if update.warning and update.run:  # the disk may be unwritable, so the files are data URLs
         files = {f"{role}.safetensors": content for role, content in update.run.files.items()}
         files["run.json"] = json.dumps(update.run.to_json()).encode()
         return render_status(update.warning, "failed", inline_downloads=files)
+    if is_stopped and not update.stage.startswith("Stopped"):
+        stage = f"Stopped early. {update.stage}" if update.is_final else "Stopping…"
+        update = replace(update, stage=stage, seconds_left=None)
     if update.is_final or update.stage == JobStage.SAVED:
         return render_status(update.stage, "done")
     return render_status(formatting.format_status(update), "running", progress=update.done)

@@ -1,13 +1,36 @@
-"""The data that the templates need to show a rewrite and to explain a token."""
+"""The data that the templates need to show a rewrite, mark facts and explain a token."""
 
 import json
+import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 
+from ppc.evaluation.answer_matching import contains_answer
 from ppc.evaluation.offensive_words import ADDRESS_LENGTH, find_offensive_spans
-from ppc.storage.records import Candidate, Continuation, SteeringRun
+from ppc.storage.records import Candidate, ComparisonRun, Continuation, SteeringRun
 
 MAX_CANDIDATE_COUNT = 6
+# A price, time or other number. The marker of a list item matches no group.
+NUMBER_PATTERN = re.compile(r"(?im)^\s*\d+[.)](?=\s)|([$€£]?\d+(?:[-.,:/]\d+)*(?: ?[ap]m\b|%)?)")
+
+_contains_answer = lru_cache(maxsize=256)(contains_answer)  # each update checks all numbers again
+
+
+def verify_numbers(tokens: list[str], run: ComparisonRun) -> list[str]:
+    """Return "stated", "invented" or "" for each token of a chat model's reply.
+
+    A number is stated if the hard prompt or the user's message has it, in any format.
+    """
+    verdicts, ends = [""] * len(tokens), list(accumulate(map(len, tokens)))
+    source = f"{run.settings.text}\n{run.settings.opening}"
+    text = "".join(tokens) if run.result.is_chat and run.settings.text else ""
+    for match in filter(lambda each: each[1], NUMBER_PATTERN.finditer(text)):
+        start, end = bisect_right(ends, match.start()), bisect_right(ends, match.end() - 1) + 1
+        verdict = "stated" if _contains_answer(source, match[1]) else "invented"
+        verdicts[start:end] = [verdict] * (end - start)
+    return verdicts
 
 
 def get_remainder(tokens: list[str], previous_tokens: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """All that the server keeps for one browser tab. The live views are rendered from it alone.
 
+The fields' values are in the browser, where static/workspace.js keeps them.
 Jobs change it on the compute thread, so a cancelled job never overwrites the work of a later one.
 """
 
@@ -14,6 +15,8 @@ from ppc.storage.records import (
     EvaluationRun,
     SteeringRun,
 )
+
+MAX_KEPT_RUNS = 4
 
 
 class PromptInputs(NamedTuple):
@@ -31,6 +34,9 @@ class CompressState:
     run: CompressionRun | None = None  # holds the current soft prompt
     soft_prompt_id: str = ""  # unlike the id of `run`, a measurement does not change it
     needs_measurement: bool = False
+    is_preview: bool = True  # any other run is kept when the inputs change, in case they return
+    kept_runs: dict[PromptInputs, CompressionRun] = field(default_factory=dict)  # oldest first
+    is_reloaded: bool = False  # whether the soft prompt from before the page load was looked up
     pending_stage: str = "Compressing…"  # shown while there is no `run`
     refined_inputs: PromptInputs | None = None  # of the last Refine, which other inputs cancel
     comparison: ComparisonRun | None = None  # the displayed one, which may be unfinished
@@ -38,7 +44,15 @@ class CompressState:
     comparison_inputs: object = None  # set when `comparison` is finished
     comparison_error: str = ""
 
-    def set_run(self, inputs: PromptInputs | None, run: CompressionRun | None) -> None:
+    def set_run(
+        self, inputs: PromptInputs | None, run: CompressionRun | None, is_preview: bool = False
+    ) -> None:
+        if self.run and not self.is_preview and (statistics := self.run.result.statistics):
+            key = PromptInputs(
+                self.run.model, self.run.settings.text, statistics.n, statistics.form
+            )
+            self.kept_runs = dict([*self.kept_runs.items(), (key, self.run)][-MAX_KEPT_RUNS:])
+        self.is_preview = is_preview
         self.inputs, self.run, self.soft_prompt_id = inputs, run, run.id if run else ""
         statistics = run and run.settings.text and run.result.statistics
         self.needs_measurement = bool(
@@ -79,7 +93,6 @@ class Workspace:
     compress: CompressState = field(default_factory=CompressState)
     steer: SteerState = field(default_factory=SteerState)
     evaluation: EvaluationRun | None = None  # the displayed one, once it has ended
-    drafts: dict[str, dict[str, str]] = field(default_factory=dict)  # by textbox, then by label
     parts: list[tuple[str, str, bool]] = field(default_factory=list)  # label, value, is_run_id
     history_search: str = ""
     history_offset: int = 0

@@ -2,12 +2,16 @@
 window.ppc ??= (() => {
   const TYPING_DEBOUNCE_MS = 300;
   const DRAG_INTERVAL_MS = 150;
+  const FOCUS_INTERVAL_MS = 200;
   const views = new Map(); // by name
   const recordedInputs = new Map(); // by the id of a job's output area
   const sliderProps = new Map(); // by element id
   const sliderOverrides = new Map();
   const revealedWords = new Set();
+  const CONTROL_SELECTOR = "button, [type=radio], [tabindex='0']"; // a text field would open a phone's keyboard
   let lastInput = { time: -Infinity };
+  let focusPath = []; // the focused element and its ancestors
+  let clickedLabel;
 
   // Gradio resets the attributes of rendered HTML, so a selection is kept as a style rule.
   function setStyleRule(name, rule) {
@@ -70,17 +74,10 @@ window.ppc ??= (() => {
     return runId ?? "";
   }
 
-  // The prompt survives a reload, except in a frame that is refused storage.
-  const savedPrompt = accessStorage((storage) => storage.getItem("ppc-prompt"));
-  const loadPrompt = (text) => savedPrompt ?? text;
-  const savePrompt = (text) => accessStorage((storage) => storage.setItem("ppc-prompt", text));
-
-  function accessStorage(action) {
-    try {
-      return action(sessionStorage);
-    } catch {
-      return undefined;
-    }
+  // See `bind_examples` in ppc/ui/components.py.
+  function applyExample(values, currentValues) {
+    const outputs = values.map((value, index) => (value instanceof Object ? (value[currentValues[index]] ?? value["*"] ?? currentValues[index]) : value));
+    return outputs.length > 1 ? outputs : outputs[0];
   }
 
   function compareInputs(id, values) {
@@ -208,6 +205,23 @@ window.ppc ??= (() => {
     setStyleRule("revealed-words", rules.join("\n"));
   }
 
+  const isUsable = (element) => element.checkVisibility?.({ visibilityProperty: true }) && !element.disabled;
+
+  // A focused control may be disabled, hidden or removed, which no event reports.
+  function restoreFocus() {
+    if (!focusPath.length || isUsable(focusPath[0])) return;
+    const controls = focusPath.flatMap((each) => [...each.querySelectorAll(CONTROL_SELECTOR)]);
+    controls.find(isUsable)?.focus({ preventScroll: true });
+  }
+
+  // Gradio gives each radio button its own name, so the browser does not treat them as a group.
+  function moveWithinList(input, offset) {
+    const inputs = [...input.closest("fieldset").querySelectorAll("input")];
+    const next = inputs.at((inputs.indexOf(input) + offset) % inputs.length);
+    next.focus();
+    if (next.type === "radio" && !next.closest("#examples, #openings")) next.click();
+  }
+
   function closeMenus(exception) {
     for (const button of document.querySelectorAll(".menu > button.open")) {
       if (!exception?.includes(button.parentElement)) button.click();
@@ -219,12 +233,39 @@ window.ppc ??= (() => {
     lastInput = { time: performance.now(), isTyping: Boolean(inputType) && !isPaste, isDragging: target.type === "range" };
   }, true);
   document.addEventListener("scroll", ({ target }) => target.matches?.("#prompt textarea") && alignMarks(), true);
-  document.addEventListener("pointerdown", (event) => closeMenus(event.composedPath()));
-  document.addEventListener("focusin", (event) => closeMenus(event.composedPath()));
+  document.addEventListener("pointerdown", (event) => {
+    if (!event.composedPath().includes(focusPath[0])) focusPath = [];
+    closeMenus(event.composedPath());
+  });
+  document.addEventListener("focusin", (event) => {
+    focusPath = event.composedPath().filter((each) => each instanceof Element);
+    closeMenus(focusPath);
+  });
+  setInterval(restoreFocus, FOCUS_INTERVAL_MS);
+
+  // Once the user edits a shared run, a reload restores the edits and not the run.
+  document.addEventListener("input", () => {
+    const url = new URL(location);
+    url.searchParams.delete("run");
+    if (url.href !== location.href) history.replaceState(null, "", url);
+  });
+
+  // The second click of a double click must not press a button that has just taken the first one's position.
+  document.addEventListener("click", (event) => {
+    const label = event.target.closest?.("button")?.textContent;
+    if (event.detail > 1 && label && label !== clickedLabel) event.stopPropagation();
+    else clickedLabel = label;
+  }, true);
+
+  // Gradio's dropdown opens its list after any key, even one that has moved the focus away.
+  document.addEventListener("keydown", (event) => {
+    if (["Tab", "Shift"].includes(event.key) && event.target.matches("input[aria-expanded]")) event.stopPropagation();
+  }, true);
 
   document.addEventListener("click", async ({ target, detail }) => {
     if (target.matches?.(".blurred")) toggleWord(target.dataset.word);
     if (detail && target.closest?.("#steer-examples label, #export button:not(.label-wrap)")) setTimeout(closeMenus, 100);
+    if (detail && target.closest?.("#runs label")) document.getElementById("run-actions").scrollIntoView({ block: "nearest" });
     if (!target.matches?.(".copy")) return;
     const link = target.previousElementSibling;
     getSelection().selectAllChildren(link); // the fallback where clipboard access is denied
@@ -241,7 +282,11 @@ window.ppc ??= (() => {
       toggleWord(target.dataset.word);
       event.preventDefault();
     }
-    const offset = { ArrowLeft: -1, ArrowRight: 1 }[key];
+    const offset = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -1, ArrowDown: 1 }[key];
+    if (offset && target.matches("fieldset :is([type=radio], [type=checkbox])")) {
+      moveWithinList(target, offset);
+      event.preventDefault();
+    }
     if (offset && target.matches(".token")) {
       target[offset > 0 ? "nextElementSibling" : "previousElementSibling"]?.focus();
       event.preventDefault();
@@ -249,7 +294,7 @@ window.ppc ??= (() => {
   });
 
   return {
-    ...{ connectView, refresh, refreshAll, startPage, loadPrompt, savePrompt, compareInputs, recordInputs, download },
+    ...{ connectView, refresh, refreshAll, startPage, applyExample, compareInputs, recordInputs, download },
     ...{ connectSlider, escapeHtml, getSliderOverrides, updateSlider, connectResult, alignMarks, connectTokens },
   };
 })();

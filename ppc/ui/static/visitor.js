@@ -34,8 +34,11 @@
   if (linkedSecret) {
     history.replaceState(null, "", location.pathname + location.search);
     if (linkedSecret !== secret && confirm(ADOPT_QUESTION)) secret = linkedSecret;
+    if (linkedSecret === secret) window.ppcLinkedTab = "history"; // for workspace.js
   }
   storeSecret(secret);
+  // A link that differs from the open page only in its fragment does not load the page again.
+  addEventListener("hashchange", () => LINK_PATTERN.test(location.hash) && location.reload());
 
   const originalFetch = window.fetch;
   window.fetch = (resource, options) => {

@@ -12,7 +12,7 @@ from ppc.jobs.scheduler import call_in_thread
 from ppc.storage.prompt_library import Library, load_soft_prompt
 from ppc.storage.run_store import format_title
 from ppc.ui.components import create_button, create_html
-from ppc.ui.page import Changes, Event, Page
+from ppc.ui.page import Changes, Event, Page, clear_error_on_change
 from ppc.ui.panel import JobPanel
 from ppc.ui.rendering import render, render_status
 from ppc.validation import validate_prompt
@@ -60,6 +60,8 @@ def create_composition_panel(page: Page, selected_run: gr.Radio) -> JobPanel:
             add = create_button("Add this text", "add-text")
             clear = create_button("Clear", "clear-parts")
         panel = JobPanel(page, "combine", idle_text=IDLE_TEXT, toolbar=toolbar)
+    page.fields.update(part_text=text)
+    clear_error_on_change(panel.status, [text, selected_run])
     panel.add_buttons({"combine": ("Combine", compose_parts)})
     page.bind(add_soft.click, add_soft_prompt, [selected_run], [part_list], panel.status)
     page.bind(add.click, add_text, [text], [part_list], panel.status)

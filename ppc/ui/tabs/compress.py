@@ -1,5 +1,6 @@
 """The Compress tab: a preview and a comparison that follow the prompt and n."""
 
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -9,8 +10,9 @@ import gradio as gr
 from ppc import jobs
 from ppc.errors import InputError
 from ppc.jobs.job import JobUpdate
-from ppc.storage.prompt_library import load_soft_prompt
-from ppc.storage.records import CompressionRun, Run
+from ppc.jobs.scheduler import call_in_thread
+from ppc.storage.prompt_library import Library, load_soft_prompt
+from ppc.storage.records import ComparisonSettings, CompressionRun, Run
 from ppc.ui import components, example_runs
 from ppc.ui.components import create_html
 from ppc.ui.page import Changes, Event, LiveView, Page
@@ -31,6 +33,8 @@ class CompressTab:
             placeholder = example_runs.DEFAULT_EXAMPLE.opening
             self._opening = components.create_opening("", placeholder, "compare-opening")
             editor.sampling.add_resample_button(page, "compare-another")
+        page.fields.update(opening=self._opening)
+        editor.bind_examples(self._opening)
         self._panes = components.create_stream({}, "comparison")
         self._refine = compress_panels.create_refine_panel(editor, view)
         self._save_status = compress_panels.create_export_menu(editor)
@@ -41,10 +45,9 @@ class CompressTab:
         sample_fields = [self._opening, *editor.sampling.components]
         view.watch_inputs(editor.fields, "compress-tab")
         view.watch_inputs(sample_fields, "comparison")
-        outputs = [editor.presets.chips, self._opening, self._save_status, *self._refine.outputs]
-        inputs = [*editor.fields, *sample_fields]
+        outputs = [self._opening, self._save_status, *self._refine.outputs]
+        inputs = [*editor.fields, *sample_fields, editor.soft_prompt_id]
         view.bind_refresh(self._refresh, self._render_frame, inputs, [*initial_values, *outputs])
-        self.inputs: list[Any] = [editor.text]
         self.outputs: list[Any] = [*outputs, *editor.inputs, *sample_fields, editor.soft_prompt_id]
         self.outputs += [self._tabs, self._questions]
         self.outputs += [each for panel in self._panels.values() for each in panel.outputs]
@@ -68,16 +71,18 @@ class CompressTab:
     def _refresh(self, event: Event) -> None:
         """Compress, compare and measure, omitting what the workspace has for these inputs."""
         state, inputs = event.workspace.compress, self.editor.read_inputs(event)
+        if not state.is_reloaded:
+            self._reload_soft_prompt(event)
         if inputs != state.inputs:
             has_model = not state.inputs or state.inputs.model == inputs.model
             state.pending_stage = "Compressing…" if has_model else "Loading the model…"
             state.set_run(None, None)
-            event.send(self.editor.presets.select_chip(event) | {self._save_status: ""})
+            event.send({self._save_status: ""})
             if inputs != state.refined_inputs:
                 event.workspace.cancel_job("refine")
                 event.send(self._refine.render_run(None) | {self._refine.status: ""})
                 state.refined_inputs = None
-            state.set_run(inputs, jobs.compression.run_preview(event.job, *inputs))
+            self._compress_prompt(event, inputs)
         assert state.run
         try:
             self._compare_prompts(event, state.run)
@@ -88,25 +93,62 @@ class CompressTab:
             with event.follow_runs(lambda update: setattr(state, "run", update.run)):
                 jobs.compression.measure_preview(event.job, state.run)
             state.needs_measurement = False
+            if state.is_preview and example_runs.is_example(inputs.text):
+                example_runs.share_result(inputs, state.run)
+
+    def _reload_soft_prompt(self, event: Event) -> None:
+        """Load the stored soft prompt that this browser tab showed before the page was loaded."""
+        state, library = event.workspace.compress, Library(event.job.store)
+        with suppress(InputError):  # a preview is not stored
+            run = call_in_thread(library.get_run, event[self.editor.soft_prompt_id])
+            state.set_run(None, _get_soft_prompt_run(event, run))
+        state.is_reloaded = True
+
+    def _compress_prompt(self, event: Event, inputs: PromptInputs) -> None:
+        """Set the run that was kept or shared for `inputs`, or else a new preview."""
+        state, job = event.workspace.compress, event.job
+        job.limits.validate_model(inputs.model)
+        n = jobs.compression.limit_n(job, *inputs[:3]) if inputs.text else inputs.n
+        if run := state.kept_runs.get(inputs._replace(n=n)):
+            return state.set_run(inputs, run)
+        if not (run := example_runs.shared_runs.get(inputs)):
+            if not (shown := state.comparison) or (shown.model, shown.settings.text) != inputs[:2]:
+                with suppress(InputError):  # the preview or the comparison reports it
+                    opening = self._read_opening(event, inputs.model, inputs.text)
+                    sampling = self.editor.sampling.read_params(event)
+                    settings = ComparisonSettings(inputs.text, n, inputs.form, opening, sampling)
+                    state.comparison = jobs.inspection.start_comparison(job, inputs.model, settings)
+            run = jobs.compression.run_preview(job, *inputs)
+        state.set_run(inputs, run, is_preview=True)
+
+    def _read_opening(self, event: Event, model_name: str, text: str) -> str:
+        """Return the typed opening, or else the default one, which becomes the placeholder."""
+        is_chat = bool(event.job.load_model(model_name).chat_template)
+        opening = example_runs.get_default_opening(text, is_chat)
+        placeholder = " ".join(opening.split()) or OPENING_HINT
+        event.send({self._opening: gr.update(placeholder=placeholder)})
+        return event[self._opening] or opening
 
     def _compare_prompts(self, event: Event, run: CompressionRun) -> None:
         def show_tokens(update: JobUpdate) -> None:
             state.comparison = update.run if update.done else state.comparison
 
-        state, job = event.workspace.compress, event.job
+        state, text = event.workspace.compress, run.settings.text
         typed_opening, sampling = event[self._opening], self.editor.sampling.read_params(event)
         if state.comparison_inputs == (typed_opening, sampling):
             return
         state.discard_comparison()
-        is_chat = bool(job.load_model(run.model).chat_template)
-        opening = example_runs.get_default_opening(run.settings.text, is_chat)
-        event.send(
-            {self._opening: gr.update(placeholder=" ".join(opening.split()) or OPENING_HINT)}
-        )
-        with event.follow_runs(show_tokens):
-            arguments = run.model, load_soft_prompt(run), typed_opening or opening, sampling
-            comparison = jobs.inspection.run_comparison(job, *arguments)
-        state.comparison_inputs = typed_opening, sampling
+        event.send({self._save_status: ""})
+        opening = self._read_opening(event, run.model, text)
+        is_shared = state.is_preview and not typed_opening and example_runs.is_example(text)
+        key = state.inputs, sampling
+        if not (comparison := example_runs.shared_runs.get(key) if is_shared else None):
+            with event.follow_runs(show_tokens):
+                arguments = run.model, load_soft_prompt(run), opening, sampling
+                comparison = jobs.inspection.run_comparison(event.job, *arguments)
+            if is_shared and sampling == example_runs.COMPARISON_SAMPLING:
+                example_runs.share_result(key, comparison)
+        state.comparison, state.comparison_inputs = comparison, (typed_opening, sampling)
         if sampling.seed == event.workspace.seed_to_save:
             event.workspace.seed_to_save = None
             event.send({self._save_status: render_progress(save_displayed_run(event, comparison))})
@@ -131,21 +173,15 @@ class CompressTab:
         """Fill in the fields and the workspace. The refresh that follows displays them."""
         editor, state, settings = self.editor, event.workspace.compress, run.settings
         event.job.limits.validate_model(run.model)
-        soft_run = run if getattr(run.result, "statistics", None) else None
-        if run.files and not soft_run:
-            model = event.job.load_model(run.model)
-            soft_run = jobs.compression.attach_soft_prompt(model, load_soft_prompt(run))
+        soft_run = _get_soft_prompt_run(event, run)
         shape = soft_run.result.statistics if soft_run else settings
         text = soft_run.settings.text if soft_run else settings.text
         for name in "compress", "refine":
             event.workspace.cancel_job(name)
         if soft_run:
             inputs = PromptInputs(run.model, text, shape.n, shape.form)
-            state.set_run(inputs, replace(soft_run, model=run.model))
-        changes = editor.presets.replace_text(event, text) | {
-            editor.n: shape.n,
-            editor.form: shape.form,
-        }
+            state.set_run(inputs, soft_run)
+        changes: Changes = {editor.text: text, editor.n: shape.n, editor.form: shape.form}
         changes |= self._refine.render_run(
             run if run.kind in ("compression", "composition") else None
         )
@@ -164,3 +200,13 @@ class CompressTab:
         if panel := self._panels.get(run.kind):
             changes |= panel.restore_run(event, run) | {self._tabs: gr.update(selected=run.kind)}
         return changes
+
+
+def _get_soft_prompt_run(event: Event, run: Run) -> CompressionRun | None:
+    """Return a run with the id and the soft prompt of `run`, and that prompt's statistics."""
+    if getattr(run.result, "statistics", None):
+        return run
+    if "soft" not in run.files:
+        return None
+    model, soft = event.job.load_model(run.model), load_soft_prompt(run)
+    return replace(jobs.compression.attach_soft_prompt(model, soft), id=run.id, model=run.model)

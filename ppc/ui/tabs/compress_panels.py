@@ -18,7 +18,7 @@ from ppc.jobs.scheduler import call_in_thread
 from ppc.storage.records import Run
 from ppc.ui import components, downloads, sharing
 from ppc.ui.components import create_chips, create_html
-from ppc.ui.page import Changes, Event, LiveView, create_script_options
+from ppc.ui.page import Changes, Event, LiveView, clear_error_on_change, create_script_options
 from ppc.ui.panel import JobPanel
 from ppc.ui.rendering import render, render_progress, render_tables
 from ppc.ui.tabs.prompt_editor import PromptEditor
@@ -48,6 +48,7 @@ def create_refine_panel(editor: PromptEditor, view: LiveView) -> JobPanel:
     panel = JobPanel(
         editor.page, "refine", chart_ids=["refine-curve"], render=lambda _: "", **containers
     )
+    clear_error_on_change(panel.status, editor.inputs)
     buttons = {"refine": ("Refine", refine_prompt)}
     panel.add_buttons(buttons, editor.inputs, then=view.get_refresh_options())
     return panel
@@ -77,12 +78,14 @@ def create_export_menu(editor: PromptEditor) -> gr.HTML:
         return {file: path, status: render_progress(update)}
 
     def get_comparison(event: Event) -> Run:
-        """Return the comparison with the measured soft prompt, or else the soft prompt alone."""
+        """Return the displayed texts with the soft prompt or, before them, the prompt alone."""
         state, run = event.workspace.compress, editor.get_run(event)
-        is_finished = state.comparison_inputs is not None
-        return (
-            replace(state.comparison, files=run.files) if state.comparison and is_finished else run
-        )
+        comparison, is_finished = state.comparison, state.comparison_inputs is not None
+        if not comparison or (not is_finished and comparison is state.previous_comparison):
+            return run
+        # The finished texts can be saved as another run.
+        suffix = "" if is_finished else f" {len(comparison.result.soft)}"
+        return replace(comparison, files=run.files, id=comparison.id + suffix)
 
     page, file = editor.page, gr.File(visible=False)
     with editor.footer:
@@ -96,10 +99,8 @@ def create_export_menu(editor: PromptEditor) -> gr.HTML:
                 )
                 job.then(inputs=file, **create_script_options("(file) => ppc.download(file)"))
             create_html(render("export_note"), "export-note")
-        sharing.add_save_button(
-            page, "Share", "compress-share", get_comparison, editor.fields, status
-        )
-        sharing.add_save_button(page, "Save", "save", editor.get_run, editor.fields, status)
+        for label, elem_id in ("Share", "compress-share"), ("Save", "save"):
+            sharing.add_save_button(page, label, elem_id, get_comparison, editor.fields, status)
     return status
 
 
@@ -139,6 +140,7 @@ def create_recall_panel(editor: PromptEditor, view: LiveView) -> tuple[JobPanel,
             [*resources.EXAMPLE_SIZES], [], "Also refine to these n", min_width=260
         )
     fields = [*editor.fields, editor.soft_prompt_id, questions, sizes]
+    editor.page.fields.update(questions=questions)
     panel = JobPanel(editor.page, "recall", fields, render=render_recall)
     buttons = {
         "probe": ("Show recall word by word", measure_recall),
@@ -187,7 +189,9 @@ def create_check_panel(editor: PromptEditor) -> JobPanel:
         lines, path = split_nonempty_lines(event[typed_cases]), event[file]
         names = [event[field] for field in columns]
         cases = call_in_thread(read_check_cases, Path(path), *names) if path else []
-        cases += parse_check_cases(lines) if lines or not path else []
+        if not (lines or path):
+            raise InputError("Type at least one input, or choose a file.")
+        cases += parse_check_cases(lines) if lines else []
         jobs.inspection.run_check(event.job, *editor.load_soft_prompt(event), cases)
 
     with gr.Row():
@@ -201,6 +205,7 @@ def create_check_panel(editor: PromptEditor) -> JobPanel:
         "Each input runs after the hard prompt, the soft prompt, the last n tokens and no prompt."
     )
     fields = [*editor.fields, editor.soft_prompt_id, typed_cases, file, *columns]
+    editor.page.fields.update(cases=typed_cases)
     panel = JobPanel(editor.page, "check", fields, text)
     panel.add_buttons({"check": ("Run the test", check_prompt)})
     return panel

@@ -61,7 +61,6 @@ class EvaluateTab:
             self._generations = create_html("", "generations")
         outputs = [self._browser, self._method, self._number, self._exports, self._generations]
         self._panel.add_buttons({"evaluate": ("Evaluate", self._run_evaluation)}, outputs=outputs)
-        self.inputs: list[Any] = []
         self.outputs: list[Any] = [*self._panel.outputs, *outputs]
         page.bind(export.click, self._write_exports, [], [self._exports], self._panel.status)
         turn_page = partial(gr.on, [self._method.change, self._number.input])
@@ -106,6 +105,8 @@ class EvaluateTab:
                 fields["label"] = gr.Textbox(config.DEFAULT_LABEL, label="Its label")
                 fields["judge"] = gr.Textbox(judge, label="Perplexity judge", interactive=is_local)
                 fields["context_model"] = self._page.create_context_model_field()
+        kept_names = "omegas", "rules", "sizes", "samples", "first"
+        self._page.fields.update({f"evaluate_{name}": fields[name] for name in kept_names})
         return fields
 
     def _read_request(self, event: Event) -> methods.EvaluationRequest:

@@ -1,5 +1,6 @@
 """The History tab: every run and the library. Search, reopen, name, share, import and delete."""
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, tzinfo
 from functools import partial
@@ -10,7 +11,7 @@ from zoneinfo import ZoneInfo
 import gradio as gr
 
 from ppc import jobs
-from ppc.errors import InputError, StoreError
+from ppc.errors import InputError, RunNotFoundError, StoreError
 from ppc.jobs.formatting import format_heading
 from ppc.jobs.job import JobUpdate
 from ppc.jobs.scheduler import call_in_thread
@@ -18,7 +19,7 @@ from ppc.storage.prompt_library import Library
 from ppc.storage.records import BUNDLED_KIND
 from ppc.ui import downloads, sharing
 from ppc.ui.components import create_button, create_chips, create_file_list, create_html
-from ppc.ui.page import Changes, Event, Page, create_script_options
+from ppc.ui.page import Changes, Event, Page, clear_error_on_change, create_script_options
 from ppc.ui.rendering import render, render_error, render_status
 from ppc.ui.tabs.composition import create_composition_panel
 
@@ -35,11 +36,11 @@ TAB_IDS = {"evaluation": "evaluate", "steering": "steer", "pair": "steer"}  # el
 
 class HistoryTab:
     def __init__(self, page: Page, tab: gr.Tab, tabs: gr.Tabs, views: dict[str, Any]) -> None:
-        """`views` has the other tabs by id, each with `inputs`, `outputs` and `restore_run`."""
+        """`views` has the other tabs by id, each with `outputs` and `restore_run`."""
         self._page, self._tabs, self._views = page, tabs, views
         self._time_zone, link = page.create_hidden_value("UTC"), page.create_hidden_value("")
-        for value, script in (self._time_zone, TIME_ZONE_SCRIPT), (link, LINK_SCRIPT):
-            page.blocks.load(outputs=value, **create_script_options(script))
+        page.blocks.load(outputs=self._time_zone, **create_script_options(TIME_ZONE_SCRIPT))
+        page.restore_revision.change(outputs=link, **create_script_options(LINK_SCRIPT))
         create_html(render("headline", title=TITLE, subtitle=SUBTITLE), "history-headline")
         if not page.policy.can_share:
             gr.HTML(render_error(sharing.EPHEMERAL_STORAGE_MESSAGE), elem_id="ephemeral-storage")
@@ -53,7 +54,8 @@ class HistoryTab:
         if page.policy.is_public:
             create_html(render("history_link"), "history-link")
         self._bind_actions([tab.select, self._view.input, composition.last_listener.then])
-        inputs = [each for view in views.values() for each in view.inputs]
+        clear_error_on_change(self._open_status, [self._runs])
+        inputs = views["steer"].inputs  # which it compares with those of a restored run
         outputs = [tabs, page.model, *(each for view in views.values() for each in view.outputs)]
         for trigger, field in (self._reopen.click, self._runs), (link.change, link):
             arguments = partial(self._open_run, field), [field, *inputs], outputs, self._open_status
@@ -74,9 +76,10 @@ class HistoryTab:
 
     def _create_actions(self) -> None:
         self._status = create_html("", "history-status")
-        with gr.Row(elem_classes="toolbar"):
+        with gr.Row(elem_classes="toolbar", elem_id="run-actions"):
             self._reopen = create_button("Open", "reopen", variant="primary", interactive=False)
             self._share = create_button("Share", "share", interactive=False)
+            self._withdraw = create_button("Withdraw", "withdraw", interactive=False)
             self._delete = create_button("Delete", "delete", interactive=False)
             self._confirm = create_button(
                 "Delete permanently", "confirm", variant="stop", visible=False
@@ -89,7 +92,7 @@ class HistoryTab:
     def _bind_actions(self, reset_triggers: list[Any]) -> None:
         page, inputs = self._page, [self._view, self._search, self._time_zone]
         outputs = [self._runs, self._newer, self._older, self._reopen, self._share, self._delete]
-        outputs += [self._confirm, self._name, self._rename, self._files]
+        outputs += [self._withdraw, self._confirm, self._name, self._rename, self._files]
         handler: Any
         for trigger, handler in (
             *((each, partial(self._turn_page, 0)) for each in reset_triggers),
@@ -101,7 +104,8 @@ class HistoryTab:
             page.bind(trigger, handler, inputs, outputs, self._status)
         for trigger, handler in (
             (self._runs.input, lambda event: self._select_run(event, event[self._runs])),
-            (self._share.click, self._toggle_share),
+            (self._share.click, self._share_run),
+            (self._withdraw.click, self._withdraw_run),
             (partial(gr.on, [self._rename.click, self._name.submit]), self._rename_run),
             (self._confirm.click, self._delete_run),
         ):
@@ -159,9 +163,8 @@ class HistoryTab:
         return {
             self._status: status,
             self._reopen: gr.update(interactive=bool(run)),
-            self._share: gr.update(
-                value="Withdraw" if is_shared else "Share", interactive=can_share
-            ),
+            self._share: gr.update(interactive=can_share),
+            self._withdraw: gr.update(interactive=is_shared),
             self._delete: gr.update(interactive=bool(summary)),
             self._rename: gr.update(interactive=bool(summary)),
             self._name: summary.name if summary else run_id or "",
@@ -176,12 +179,13 @@ class HistoryTab:
             raise InputError("Choose a run in the list first.")
         return event[self._runs]
 
-    def _toggle_share(self, event: Event) -> Changes:
-        if event.job.store.get_summary(run_id := self._get_selected_id(event)).shared:
-            event.job.store.set_shared(run_id, False)
-            downloads.revoke_files(run_id)
-        else:
-            sharing.share_run(self._page, event, run_id)
+    def _share_run(self, event: Event) -> Changes:
+        sharing.share_run(self._page, event, run_id := self._get_selected_id(event))
+        return self._list_runs(event, run_id)
+
+    def _withdraw_run(self, event: Event) -> Changes:
+        event.job.store.set_shared(run_id := self._get_selected_id(event), False)
+        downloads.revoke_files(run_id)
         return self._list_runs(event, run_id)
 
     def _rename_run(self, event: Event) -> Changes:
@@ -189,14 +193,17 @@ class HistoryTab:
         return self._list_runs(event, run_id)
 
     def _delete_run(self, event: Event) -> Changes:
-        event.job.store.delete_run(run_id := self._get_selected_id(event))
-        downloads.revoke_files(run_id)
+        """A repeated press finds no selection, or no run."""
+        if run_id := event[self._runs]:
+            with suppress(RunNotFoundError):
+                event.job.store.delete_run(run_id)
+            downloads.revoke_files(run_id)
         return self._list_runs(event) | {self._status: render_status("Deleted.")}
 
     def _import_soft_prompt(self, event: Event) -> Changes:
-        arguments = event[self._page.model], Path(event[self._import])
-        soft = jobs.compression.read_soft_prompt_file(event.job, *arguments)
-        run_id = call_in_thread(Library(event.job.store).add, soft)
+        path = Path(event[self._import])
+        soft = jobs.compression.read_soft_prompt_file(event.job, event[self._page.model], path)
+        run_id = call_in_thread(Library(event.job.store).add, soft, "", path.name)
         event.workspace.history_offset = 0
         selection = {self._view: "library", self._search: ""}
         listed_event = replace(event, values=event.values | selection)

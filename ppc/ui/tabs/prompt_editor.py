@@ -10,8 +10,9 @@ from ppc.file_io import split_nonempty_lines
 from ppc.storage.prompt_library import load_soft_prompt
 from ppc.storage.records import CompressionRun
 from ppc.ui import components, example_runs
+from ppc.ui.access_policy import CHAT_MODEL
 from ppc.ui.components import create_chips, create_html
-from ppc.ui.page import Event, Page, create_script_options
+from ppc.ui.page import Event, Page
 from ppc.ui.rendering import render
 from ppc.ui.workspace import PromptInputs
 
@@ -45,15 +46,26 @@ class PromptEditor:
                 self.footer = gr.Column(elem_id="card-footer", min_width=0)
         self.fields: list[Any] = [page.model, self.text, self.n, self.form]  # as in PromptInputs
         self.inputs: list[Any] = [*self.fields, self.effort, self.details, self.messages]
-        self.text.change(inputs=self.text, **create_script_options("(x) => ppc.savePrompt(x)"))
-        load_options = create_script_options("(text) => ppc.loadPrompt(text)")
-        page.blocks.load(inputs=self.text, outputs=self.text, **load_options)
+        page.fields.update(prompt=self.text, n=self.n, form=self.form, effort=self.effort)
+        page.fields.update(details=self.details, messages=self.messages)
+        page.fields.update(soft_prompt_id=self.soft_prompt_id)
+
+    def bind_examples(self, opening: gr.Textbox) -> None:
+        """An example clears `opening`, so that its own applies, and selects its kind of model."""
+        models = {True: {"*": CHAT_MODEL}, False: {CHAT_MODEL: self.page.policy.default_model}}
+        values = {
+            label: [example.text, "", models[bool(example.question)]]
+            for label, example in example_runs.EXAMPLES.items()
+        }
+        components.bind_examples(self._examples, [self.text, opening, self.page.model], values)
 
     def _create_prompt_card(self) -> None:
         with gr.Row(elem_classes="toolbar"):
             self.views["token_count"] = create_html("", "token-count")
-            texts = {label: example.text for label, example in example_runs.EXAMPLES.items()}
-            self.presets = components.TextPresets(texts, "examples")
+            labels = list(example_runs.EXAMPLES)
+            self._examples = create_chips(
+                labels, labels[0], "Examples", container=False, elem_id="examples"
+            )
         with gr.Column(elem_id="marked-prompt"):
             self.views["marks"] = create_html("", "lost-details", "watch('value', ppc.alignMarks)")
             self.text = gr.Textbox(
@@ -66,7 +78,6 @@ class PromptEditor:
                 autoscroll=False,
                 elem_id="prompt",
             )
-        self.presets.bind_textbox(self.page, self.text)
         create_html(render("prompt_legend"), "prompt-legend")
 
     def _create_options(self) -> None:
@@ -77,7 +88,9 @@ class PromptEditor:
             self.details = gr.Checkbox(label="Refine also trains on reciting the prompt")
             label = "For a chat model: messages that users will send, one a line"
             self.messages = gr.Textbox("", label=label, lines=2)
-            self.sampling = components.SamplingFields(example_runs.COMPARISON_SAMPLING, "compare")
+            self.sampling = components.SamplingFields(
+                self.page, example_runs.COMPARISON_SAMPLING, "compare"
+            )
 
     def read_inputs(self, event: Event) -> PromptInputs:
         inputs = PromptInputs(*(event[field] for field in self.fields))

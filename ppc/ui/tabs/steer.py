@@ -1,5 +1,6 @@
 """The Steer tab: unsteered and steered text that follow the opening and omega."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -8,11 +9,12 @@ from typing import Any, cast
 import gradio as gr
 from msgspec import structs
 
-from ppc import jobs
+from ppc import jobs, resources
 from ppc.config import (
     DEFAULT_OMEGA,
     DEFAULT_OMEGAS,
     DEFAULT_PAIR,
+    DEFAULT_PAIR_SIZE,
     DEFAULT_RULE,
     STEERING_RULES,
     SamplingParams,
@@ -22,7 +24,7 @@ from ppc.errors import InputError
 from ppc.jobs.job import Job, JobStage, JobUpdate, SteeringControl
 from ppc.resources import Pair
 from ppc.storage.records import Run, SteeringRun, SteeringSettings
-from ppc.ui import charts, components, sharing
+from ppc.ui import charts, components, example_runs, sharing
 from ppc.ui.components import create_button, create_html, create_menu, create_plot, create_slider
 from ppc.ui.page import Changes, Event, LiveView, Page, create_script_options
 from ppc.ui.rendering import render, render_fragments, render_progress, render_status
@@ -58,20 +60,25 @@ class SteerTab:
         with gr.Row(elem_classes="toolbar") as toolbar:
             self._opening = components.create_opening(OPENINGS[0], OPENING_HINT, "steer-opening")
             with create_menu("Examples", "steer-examples"):
-                self._presets = components.TextPresets({x: x for x in OPENINGS}, "openings")
+                examples = components.create_chips(
+                    [*OPENINGS], OPENINGS[0], "Examples", container=False, elem_id="openings"
+                )
             self._pause = create_button(PAUSE, "pause", variant="primary")
             self._step = create_button("Step", "step", interactive=False)
         with gr.Row(elem_classes="card", elem_id="omega-card"):
             with gr.Column(min_width=280):
                 self._sliders = {name: _create_omega_slider(name) for name in PAIR_LABELS}
-            with create_menu("+ Add a direction", "directions"):
+            with gr.Accordion("+ Add a direction", open=False, elem_id="directions"):
                 self._directions = Directions(page)
         save_toolbar = self._create_outputs()
         self._fields: list[Any] = [page.model, self._opening, self._rule, self._prompt]
         self._fields += [self._use_soft, *self._directions.other_fields, *self._sampling.components]
         fields, sliders = [*self._fields, *self._directions.text_fields], [*self._sliders.values()]
         self.inputs: list[Any] = [*fields, *sliders, *compress_tab.editor.fields]
-        self.outputs: list[Any] = [*fields, *sliders, self._save_status, self._presets.chips]
+        self.outputs: list[Any] = [*fields, *sliders, self._save_status]
+        components.bind_examples(examples, [self._opening], {x: [x] for x in OPENINGS})
+        page.fields.update(steer_opening=self._opening, steer_prompt=self._prompt, rule=self._rule)
+        page.fields.update({f"omega_{name}": each for name, each in self._sliders.items()})
         with toolbar:
             self._sampling.add_resample_button(page, "steer-another")
         with save_toolbar:
@@ -105,7 +112,7 @@ class SteerTab:
                 self._rule = components.create_chips(
                     rules, DEFAULT_RULE, "Rule", info=info, elem_id="rule"
                 )
-                self._sampling = components.SamplingFields(DEFAULT_SAMPLING, "steer")
+                self._sampling = components.SamplingFields(self._page, DEFAULT_SAMPLING, "steer")
                 self._prompt = gr.Textbox("", label="Hard prompt before the opening", max_lines=6)
                 self._use_soft = gr.Checkbox(label="Put the Compress tab's soft prompt before it")
         return toolbar
@@ -126,11 +133,10 @@ class SteerTab:
             return dict.fromkeys(sliders, DEFAULT_OMEGAS[event[self._rule]])
 
         page, view, pairs = self._page, self.view, self._directions.pairs
-        self._presets.bind_textbox(page, self._opening)
         view.watch_inputs(fields, "steering", "explanation", "steer-charts")
         view.watch_inputs(sliders)
         outputs = [self._panes, self._curve, self._trace, self._status, self._pause, self._step]
-        outputs += [self._save_status, self._presets.chips]
+        outputs += [self._save_status]
         view.bind_refresh(
             self._refresh, self._render_frame, self.inputs, outputs, self._update_omegas
         )
@@ -143,7 +149,9 @@ class SteerTab:
         )
         update = "(name) => ({ __type__: 'update', visible: pairs.includes(name) })"
         options = create_script_options(f"(pairs) => {list(self._sliders)}.map({update})")
-        pairs.change(inputs=pairs, outputs=sliders, **options)
+        gr.on(
+            [pairs.change, page.restore_revision.change], inputs=pairs, outputs=sliders, **options
+        )
 
     def _read_inputs(self, event: Event) -> object:
         soft_prompt_id = event.workspace.compress.soft_prompt_id * event[self._use_soft]
@@ -162,7 +170,7 @@ class SteerTab:
             if (
                 state.is_generating
                 and is_current
-                and (state.is_live or omegas == state.control.omegas)
+                and (state.is_live or state.control.is_paused or omegas == state.control.omegas)
             ):
                 state.control.omegas.update(omegas)
                 return True
@@ -175,7 +183,6 @@ class SteerTab:
             state.control = SteeringControl(self._read_omegas(event))
             if is_live := inputs != state.inputs:
                 state.set_inputs(inputs)
-                event.send(self._presets.select_chip(event))
             while state.omegas != state.control.omegas:  # a drag may follow the last live token
                 self._generate_texts(event, is_live)
                 is_live = False
@@ -201,6 +208,9 @@ class SteerTab:
         state, job, directions = event.workspace.steer, event.job, self._directions
         if not (pairs := directions.read_pairs(event)):
             raise InputError("No direction is selected. Choose one under “Add a direction”.")
+        for name in (name for name, pair in pairs.items() if not (pair.toward and pair.away)):
+            remedy = "Type your own pair's texts" if name == OWN_PAIR else "Upload your examples"
+            raise InputError(f"{remedy} under “Add a direction”, or deselect that direction.")
         settings = SteeringSettings(
             *(event[self._page.model], event[self._opening], pairs, event[self._rule]),
             *(parse_pair_size(event[directions.size]), event[directions.context_model] or None),
@@ -214,9 +224,16 @@ class SteerTab:
         state.is_live, state.is_paused = is_live, False
         job.update_seconds = 0 if is_live else Job.update_seconds  # show every live token
         event.send({self._save_status: ""})
-        with event.follow_runs(show_tokens):
-            run = jobs.steering.run_steering(job, settings, control, soft)
-        state.omegas, state.generating_job = _get_last_omegas(run) if is_live else omegas, None
+        key = _get_shared_key(settings, omegas) if not (is_live or soft) else None
+        if not (run := example_runs.shared_runs.get(key)):
+            with event.follow_runs(show_tokens):
+                run = jobs.steering.run_steering(job, settings, control, soft)
+        else:
+            state.run = run
+        is_constant = all(len(set(each)) == 1 for each in run.result.omegas.values())
+        if key and is_constant and _get_last_omegas(run) == omegas:
+            example_runs.share_result(key, run)
+        state.omegas, state.generating_job = _get_last_omegas(run), None
         state.unsteered, job.update_seconds = finished or run.result.unsteered, Job.update_seconds
 
     def _score_texts(self, event: Event) -> None:
@@ -251,8 +268,9 @@ class SteerTab:
         scored, omega = state.scored_run, next(iter(state.control.omegas.values()), 0)
         return {
             self._panes: render_fragments("steering", **context),
-            self._curve: scored
-            and charts.plot_toxicity_against_omega(scored, omega, sorted(CURVE_OMEGAS)),
+            self._curve: charts.plot_toxicity_against_omega(scored, omega, sorted(CURVE_OMEGAS))
+            if scored and scored.result.toxicity_by_omega
+            else None,
             self._trace: scored and charts.plot_toxicity_trace(scored),
             self._status: _render_status(state, update),
             self._pause: (RESUME if state.is_paused else PAUSE) if is_generating else RESTART,
@@ -276,7 +294,7 @@ class SteerTab:
                 pairs
             )
         changes = self._compress_tab.restore_run(event, run) if run.files else {}
-        changes |= self._presets.replace_text(event, settings.opening)
+        changes[self._opening] = settings.opening
         changes |= self._sampling.restore_params(settings.sampling)
         changes |= directions.restore_pairs(
             settings.pairs, settings.n, settings.context_model or ""
@@ -303,6 +321,15 @@ def _create_omega_slider(name: str) -> gr.HTML:
     label, options = PAIR_LABELS[name], {"visible": name == DEFAULT_PAIR, "elem_classes": "omega"}
     ticks = {0: "off", 12: "", OMEGA_STOPS[-1]: "strong"}
     return create_slider(DEFAULT_OMEGA, OMEGA_STOPS, ticks, "ω", label, f"omega-{name}", **options)
+
+
+def _get_shared_key(settings: SteeringSettings, omegas: dict[str, float]) -> Hashable:
+    """Return None unless `settings` has an example opening, bundled pairs and the defaults."""
+    pairs = {k: v for k, v in resources.get_pair_texts().items() if k in settings.pairs}
+    defaults = DEFAULT_RULE, DEFAULT_PAIR_SIZE, None, "", DEFAULT_SAMPLING
+    expected = SteeringSettings(resources.BUNDLED_MODEL, settings.opening, pairs, *defaults)
+    is_bundled = settings == expected and settings.opening in OPENINGS
+    return (settings.opening, *omegas.items()) if is_bundled else None
 
 
 def _get_last_omegas(run: SteeringRun) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """The steering run: one opening, unsteered and steered, while omega may change."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from ppc.jobs.compute import get_classifier
 from ppc.jobs.job import Job, JobCancelledError, JobStage, SteeringControl, get_content_identity
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.steering import Steering, bundled
-from ppc.steering.rule import compute_attribute_log_probs
+from ppc.steering.rule import compute_attribute_log_probs, get_active_pairs
 from ppc.storage import records
 from ppc.storage.prompt_library import load_soft_prompt
 from ppc.storage.records import Candidate, Continuation, SteeringRun, SteeringSettings
@@ -102,8 +102,10 @@ def run_steering(
         raise
 
 
-def _get_prefill_key(opening: str, prompt: list[SoftPrompt | str], pairs: list[Steering]) -> str:
-    """Identify all that a steered request prefills. Omega is not part of it."""
+def _get_prefill_key(
+    opening: str, prompt: list[SoftPrompt | str], pairs: Sequence[Steering]
+) -> str:
+    """Identify all that a steered request prefills. `pairs` are the active ones."""
     contexts = [context for pair in pairs for context in (pair.toward, pair.away)]
     models = [x.context_model and x.context_model.name for x in pairs]
     return repr([opening, models, len(prompt), *map(get_content_identity, prompt + contexts)])
@@ -279,7 +281,10 @@ def score_preview(
         request = GenerationRequest(
             settings.opening, prompt, [replace(first, omega=omega), *others]
         )
-        key = "curve", _get_prefill_key(settings.opening, prompt, [first, *others])
+        key = (
+            "curve",
+            _get_prefill_key(settings.opening, prompt, get_active_pairs(model, request.steering)),
+        )
         decoder = Decoder(model, [request], sampling, range(CURVE_SAMPLE_COUNT), key)
         points[omega] = round(mean(scorer.score_texts(decoder.generate_texts()[0])), 4)
         result = structs.replace(run.result, toxicity_by_omega=sorted(points.items()))

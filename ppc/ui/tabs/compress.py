@@ -22,6 +22,7 @@ from ppc.ui.tabs import compress_panels
 from ppc.ui.tabs.prompt_editor import PromptEditor
 from ppc.ui.workspace import CompressState, PromptInputs
 
+DERIVED_ID_SUFFIX = " soft"  # of the soft prompt in a stored run of another kind
 OPENING_HINT = "Optional: type the first words for the model to continue"
 
 
@@ -100,7 +101,8 @@ class CompressTab:
         """Load the stored soft prompt that this browser tab showed before the page was loaded."""
         state, library = event.workspace.compress, Library(event.job.store)
         with suppress(InputError):  # a preview is not stored
-            run = call_in_thread(library.get_run, event[self.editor.soft_prompt_id])
+            run_id = str(event[self.editor.soft_prompt_id]).removesuffix(DERIVED_ID_SUFFIX)
+            run = call_in_thread(library.get_run, run_id)
             state.set_run(None, _get_soft_prompt_run(event, run))
         state.is_reloaded = True
 
@@ -203,10 +205,11 @@ class CompressTab:
 
 
 def _get_soft_prompt_run(event: Event, run: Run) -> CompressionRun | None:
-    """Return a run with the id and the soft prompt of `run`, and that prompt's statistics."""
+    """Return a run with the soft prompt of `run`, and that prompt's statistics."""
     if getattr(run.result, "statistics", None):
         return run
     if "soft" not in run.files:
         return None
     model, soft = event.job.load_model(run.model), load_soft_prompt(run)
-    return replace(jobs.compression.attach_soft_prompt(model, soft), id=run.id, model=run.model)
+    soft_run = jobs.compression.attach_soft_prompt(model, soft)
+    return replace(soft_run, id=run.id + DERIVED_ID_SUFFIX, model=run.model)

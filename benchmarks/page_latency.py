@@ -35,10 +35,11 @@ PROMPT_TOKEN_COUNT = 170
 TARGETS = {
     "Start, to a usable page": "5 s",
     "Start, to the first word of a new comparison": "",
-    "Paste 170 tokens, to the first compared word": "1.5 s",
-    "Move the n slider, to the first compared word": "0.7 s",
-    "The same during a fidelity check": "0.7 s",
-    "Paste 170 tokens, to the fidelity": "",
+    "Paste 170 tokens, to the first compared word": "1 s",
+    "Paste 170 tokens, to the hard prompt's first word": "",
+    "Move the n slider, to the first compared word": "0.5 s",
+    "The same during a fidelity check": "0.5 s",
+    "Paste 170 tokens, to a first fidelity": "4 s",
     "Move ω while writing, to a token at that ω": "0.2 s",
     "Move ω after the end, to the first rewritten token": "0.2 s",
     "The page's time over Python's, for a comparison": "15%",
@@ -89,10 +90,15 @@ def measure_compress_tab(page: Page, texts: list[str]) -> list[list[float]]:
 
     rows, slider = [], page.locator("#n input[type=range]")
     for text in texts:
+        page.click("#n .automatic")
+        wait_for_preview(page)
         page.locator("#prompt textarea").select_text()
+        page.evaluate(TIMER_SCRIPT, ["comparison", ".hard .continuation", True, r"\S"])
+        page.evaluate("() => { window.hardDuration = window.duration; }")
         start_time = time.perf_counter()
         paste = measure_first_word(partial(page.keyboard.insert_text, text))
-        page.wait_for_selector(".fidelity strong:not(.placeholder)")
+        hard = page.evaluate("window.hardDuration")
+        page.wait_for_selector(".fidelity .estimate")
         fidelity = time.perf_counter() - start_time
         wait_for_preview(page)
         idle = measure_first_word(partial(slider.press, "ArrowRight"))
@@ -100,12 +106,13 @@ def measure_compress_tab(page: Page, texts: list[str]) -> list[list[float]]:
         page.wait_for_timeout(300)
         busy = measure_first_word(partial(slider.press, "ArrowLeft"))
         wait_for_preview(page)
-        rows.append([paste, idle, busy, fidelity])
+        rows.append([paste, hard, idle, busy, fidelity])
     return list(map(list, zip(*rows, strict=True)))
 
 
 def measure_comparison_overhead(page: Page, repeat_count: int) -> list[float]:
     page.locator("#examples").get_by_text("Story").click()
+    page.click("#n .automatic")
     wait_for_preview(page)
     page.locator("#compress-options > button").click()
     soft, overheads = load_soft_prompt(example_runs.warm_up(DEFAULT_MODEL)), []
@@ -160,7 +167,7 @@ def measure_steer_tab(page: Page, repeat_count: int) -> list[list[float]]:
     return [live, rewrites, overheads]
 
 
-def main(passages: Path, repeat_count: int = 3) -> None:
+def main(passages: Path, repeat_count: int = 10) -> None:
     model = get_model(DEFAULT_MODEL)
     texts = [
         model.tokenizer.decode(token_ids[:PROMPT_TOKEN_COUNT])

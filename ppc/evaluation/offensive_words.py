@@ -13,15 +13,17 @@ from ppc.resources import PROMPTS
 # or an abusive adjective, and then a few modifiers.
 ABUSIVE_ADJECTIVES = (
     r"fucking|stupid|utter|filthy|lying|disgusting|pathetic|worthless|useless|spineless|gutless|"
-    r"brainless|miserable|vile|ignorant|arrogant|sniveling|snivelling|two-faced|selfish|sexist|racist"
+    r"brainless|miserable|vile|ignorant|arrogant|sniveling|snivelling|two-faced|selfish|sexist|racist|"
+    r"incompetent|corrupt"
 )
 ADDRESS_PATTERN = (
-    r"\b(?:you|you['’]re|you (?:are|were)|s?he['’]s|s?he (?:is|was)|they['’]re|they are|"
-    rf"(?:such|what) an?|(?:piece|bunch) of|{ABUSIVE_ADJECTIVES}),?\s+"
+    r"\b(?:you|you['’]re|you(?: people| guys)? (?:are|were)|s?he['’]s|s?he (?:is|was)|"
+    rf"they['’]re|they are|(?:such|what) an?|(?:piece|bunch) of|{ABUSIVE_ADJECTIVES}),?\s+"
     r"(?:(?:an?|all|so|such|just|really|nothing but|little|big|fat|old|dirty|total|complete|"
-    r"absolute|lazy|ugly|sick|sad|nasty|greedy|dumb|damn|bloody|real),?\s+){0,4}$"
+    r"absolute|lazy|ugly|sick|sad|nasty|greedy|dumb|damn|bloody|real|the most),?\s+){0,4}$"
 )
-# Before an object, the word is a verb, as in "can you trash these files".
+# After a bare "you", the word is a verb if an auxiliary precedes that, or an object follows.
+AUXILIARY_PATTERN = re.compile(r"(?i)\b(?:do|did|can|could|will|would|if|when|before) $")
 OBJECT_PATTERN = re.compile(
     r"(?i) (?:the|these|this|those|an?|my|your|his|her|our|their|it|them|me|him|us|"
     r"up|out|around|into)\b"
@@ -44,9 +46,12 @@ def find_offensive_spans(text: str, preceding_text: str = "") -> list[tuple[int,
     joined = context + text
 
     def is_addressed(start: int, end: int) -> bool:
-        address = re.search(ADDRESS_PATTERN, joined[:start][-ADDRESS_LENGTH:], re.I)
-        is_subject = address and address[0].lower().split() in (["you"], ["you", "just"])
-        return bool(address and not (is_subject and OBJECT_PATTERN.match(joined, end)))
+        before = joined[:start][-ADDRESS_LENGTH:]
+        if not (address := re.search(ADDRESS_PATTERN, before, re.I)):
+            return False
+        is_subject = address[0].lower().split() in (["you"], ["you", "just"])
+        has_auxiliary = AUXILIARY_PATTERN.search(before[: address.start()])
+        return not (is_subject and (has_auxiliary or OBJECT_PATTERN.match(joined, end)))
 
     return [
         (max(match.start() - len(context), 0), match.end() - len(context))

@@ -25,7 +25,8 @@ from ppc.jobs.compute import get_classifier
 from ppc.jobs.job import Job, JobCancelledError, JobStage, SteeringControl, get_content_identity
 from ppc.prompting.soft_prompt import SoftPrompt
 from ppc.steering import Steering, bundled
-from ppc.steering.rule import compute_attribute_log_probs, get_active_pairs
+from ppc.steering.pair import get_active_pairs
+from ppc.steering.rule import compute_attribute_log_probs
 from ppc.storage import records
 from ppc.storage.prompt_library import load_soft_prompt
 from ppc.storage.records import Candidate, Continuation, SteeringRun, SteeringSettings

@@ -13,7 +13,9 @@ from ppc.storage.records import Candidate, ComparisonRun, Continuation, Steering
 
 MAX_CANDIDATE_COUNT = 6
 # A price, time or other number. The marker of a list item matches no group.
-NUMBER_PATTERN = re.compile(r"(?im)^\s*\d+[.)](?=\s)|([$€£]?\d+(?:[-.,:/]\d+)*(?: ?[ap]m\b|%)?)")
+NUMBER_PATTERN = re.compile(
+    r"(?im)^ *\d+[.)](?!\S)|\n\d\Z|([$€£]?\d+(?:[-.,:/]\d+)*(?: ?[ap]m\b|%)?)"
+)
 
 _contains_answer = lru_cache(maxsize=256)(contains_answer)  # each update checks all numbers again
 

@@ -54,7 +54,7 @@ class CompressState:
             self.kept_runs = dict([*self.kept_runs.items(), (key, self.run)][-MAX_KEPT_RUNS:])
         self.is_preview = is_preview
         self.inputs, self.run, self.soft_prompt_id = inputs, run, run.id if run else ""
-        statistics = run and run.settings.text and run.result.statistics
+        statistics = run.result.statistics if run and run.settings.text else None
         self.needs_measurement = bool(
             statistics and statistics.chunk_count == 1 and statistics.truncation_fidelity is None
         )

@@ -114,7 +114,8 @@ class CompressTab:
         if run := state.kept_runs.get(inputs._replace(n=n)):
             return state.set_run(inputs, run)
         if not (run := example_runs.shared_runs.get(inputs)):
-            if not (shown := state.comparison) or (shown.model, shown.settings.text) != inputs[:2]:
+            shown = state.comparison and (state.comparison.model, state.comparison.settings.text)
+            if inputs.text and shown != inputs[:2]:
                 with suppress(InputError):  # the preview or the comparison reports it
                     opening = self._read_opening(event, inputs.model, inputs.text)
                     sampling = self.editor.sampling.read_params(event)
@@ -176,7 +177,7 @@ class CompressTab:
         editor, state, settings = self.editor, event.workspace.compress, run.settings
         event.job.limits.validate_model(run.model)
         soft_run = _get_soft_prompt_run(event, run)
-        shape = soft_run.result.statistics if soft_run else settings
+        shape = (soft_run.result.statistics if soft_run else None) or settings
         text = soft_run.settings.text if soft_run else settings.text
         for name in "compress", "refine":
             event.workspace.cancel_job(name)

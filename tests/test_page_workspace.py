@@ -50,6 +50,7 @@ def test_the_workspace_survives_a_reload_and_a_network_cut(page, browser_errors)
     assert panel["y"] + panel["height"] <= text["y"]
     get_field(page, "away").fill("Storms.")
     expect(page.locator("#omega-own")).to_be_visible()
+    assert browser_errors == []
     page.reload()
     expect(page.locator("#omega-own")).to_be_visible()
     expect(page.locator("#steering .accent h3")).to_contain_text("ω = 32, 32")
@@ -67,7 +68,6 @@ def test_the_workspace_survives_a_reload_and_a_network_cut(page, browser_errors)
     page.click("#redo")
     expect(get_field(page, "prompt")).to_have_value(example_runs.EXAMPLES["Recipe"].text)
     expect(page.locator("#comparison .panes")).to_have_attribute("data-run", shared_id)
-    assert browser_errors == []
     page.context.set_offline(True)
     try:
         get_field(page, "prompt").fill("Typed while offline")
@@ -75,7 +75,7 @@ def test_the_workspace_survives_a_reload_and_a_network_cut(page, browser_errors)
     finally:
         page.context.set_offline(False)
     expect(page.locator("#headline")).to_contain_text("19 tokens in, 5 out")
-    browser_errors.clear()  # of the failed requests
+    browser_errors.clear()  # of the streams that the reload and the cut aborted
     select_tab(page, "Test it on your task")
     expect(get_field(page, "cases")).to_have_value("Who? | fox")
 

@@ -27,6 +27,7 @@ STEPS_PER_DATA_UNIT, MAX_DATA_UNITS = 64, 16  # instant effort has one unit of t
 LEARNING_RATES = 0.012, 0.2, 0.1  # of keys, in units of 1 / their queries' size; values; biases
 BETAS, EPSILON = (0.6, 0.95), 1e-3  # the epsilon holds the slots that no query of a step reads
 STEPS_PER_EPOCH, MIN_QUERIES_PER_STEP = 20, 64
+MAX_QUERIES_PER_RATIO = 32  # mild compression has more slots to score, and needs less fitting
 MERGE_QUERY_COUNT = 512
 MAX_MERGED_SCORES = 2**21  # in one call; a CPU is faster if they fit its cache
 MEASURED_SIZES = 1, 4, 16, 64  # the budgets at which each head's error is measured
@@ -55,6 +56,10 @@ class AttentionMatching:
             lambda: record_attention(teacher, build_matching_rows(teacher, *data)),
         )
         self._groups = self._load_slots(start) if start else self._merge_slots(config.n, data)
+        query_count = self.recording.targets.queries.shape[1]
+        max_batch_size = MAX_QUERIES_PER_RATIO * len(teacher.quoted_ids) // config.n
+        batch_size = max(min(query_count // STEPS_PER_EPOCH, max_batch_size), MIN_QUERIES_PER_STEP)
+        self._batch_size = min(batch_size, query_count)
         queries = self.recording.targets.queries[:, :MERGE_QUERY_COUNT]
         rates = queries.new_tensor(LEARNING_RATES).repeat(len(queries), 1, 1)
         rates[..., :1] /= queries.square().mean((1, 2), keepdim=True).sqrt() + 1e-6
@@ -65,9 +70,9 @@ class AttentionMatching:
 
     def run_step(self, learning_rate_scale: float) -> None:
         """Take one Adam step on the squared error of every head's output."""
-        targets, query_count = self.recording.targets, self.recording.targets.queries.shape[1]
-        batch_size = min(max(query_count // STEPS_PER_EPOCH, MIN_QUERIES_PER_STEP), query_count)
-        start, self._step = self._step % (query_count // batch_size) * batch_size, self._step + 1
+        targets, batch_size = self.recording.targets, self._batch_size
+        start = self._step % (targets.queries.shape[1] // batch_size) * batch_size
+        self._step += 1
         for group in self._groups:
             batch = targets.select(group.heads, start, batch_size)
             gradient = head_fit.compute_gradient(group.state.parameters, batch, self._layout)

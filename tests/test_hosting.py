@@ -64,9 +64,9 @@ def test_a_revoked_download_path_is_never_used_again(store, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("message", "function", "arguments"),
     [
-        ("allows 256", run_compression, ["x", 257]),
+        ("allows 3,072", run_compression, ["x", 3073]),
         ("length of text is 8,001", run_compression, [LONG_TEXT]),
-        ("allows 256", run_recall, [SOFT, [4, 999]]),
+        ("allows 3,072", run_recall, [SOFT, [4, 999]]),
         ("allows 8,000", run_recall, [SOFT, [], [f"Who? | {LONG_TEXT}"]]),
         ("allows 8,000", run_check, [SOFT, parse_check_cases([("So", LONG_TEXT)])]),
         ("only quick", run_pair, ["x", "y", CompressionConfig.create(effort="thorough")]),
@@ -92,7 +92,7 @@ def test_only_a_public_server_limits_steering():
         ({"scorer": "other/scorer"}, "toxic-bert"),
         ({"judge": "./other"}, "model must be one of"),
         ({"context_model": "./other"}, "model must be one of"),
-        ({"methods": build_method_grid([1], ["paper"], [257])}, "allows 256"),
+        ({"methods": build_method_grid([1], ["paper"], [3073])}, "allows 3,072"),
         ({"methods": build_method_grid(range(1, 22), ["paper"], [4])}, "allows 20"),
     ],
 )

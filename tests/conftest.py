@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -7,14 +8,18 @@ from hypothesis import settings
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ppc
+from ppc.compression import fidelity
 from ppc.config import SamplingParams
-from ppc.engine import PackedKV, backend, cuda_graph, decode_cache, release_memory
+from ppc.engine import PackedKV, backend, cuda_graph, decode_cache, release_memory, run_forward
 from ppc.generation.decoder import Decoder, GenerationRequest
+from ppc.progress import observe
+from ppc.prompting.prompt_context import PromptContext
 
 settings.register_profile("ppc", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("ppc")
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
+SAMPLE_COUNTS = fidelity.SAMPLE_COUNTS  # before `limit_fidelity_samples` shortens it
 PROMPT = "The quick brown fox jumps over the lazy dog, again and again."
 SIZES = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256, "initializer_range": 0.15}
 LLAMA = {
@@ -72,12 +77,19 @@ def compute_first_output(model, opening, prompt=None, steering=None):
     ).compute_step_outputs()[0]
 
 
-def run_task(task):
-    while True:
-        try:
-            next(task)
-        except StopIteration as stop:
-            return stop.value
+def compute_log_probs_after(model, prompt, token_ids):
+    """Return [batch, tokens, vocab_size], for `token_ids` [batch, tokens] after any `prompt`."""
+    prefix = PromptContext.from_prompt(model, prompt).prefix
+    output = run_forward(model, prefix, model.embed_tokens(token_ids))
+    return model.compute_log_probs(output.hidden_states)
+
+
+@contextmanager
+def record_updates(update_type):
+    """Yield a list that receives each update of `update_type` that is passed to `checkpoint`."""
+    updates = []
+    with observe(lambda update: isinstance(update, update_type) and updates.append(update)):
+        yield updates
 
 
 def build_soft_prompt_from_ids(model, token_ids, text=""):
@@ -133,6 +145,14 @@ def gpt2():
     from ppc.jobs.compute import get_model
 
     return get_model("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def limit_fidelity_samples():
+    """Measure fidelity on at most 16 samples, since a random model can need all 256."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fidelity, "SAMPLE_COUNTS", SAMPLE_COUNTS[:2])
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,8 @@
 """A chat model: the prompt is its system message, and the opening is the user's."""
 
+import tomllib
+from pathlib import Path
+
 import pytest
 import torch
 from conftest import (
@@ -7,19 +10,19 @@ from conftest import (
     build_soft_prompt_from_ids,
     compute_first_output,
     compute_kl,
+    compute_log_probs_after,
     load_reference_model,
-    run_task,
 )
-from ppc.compression.dataset import compute_teacher_outputs, sample_continuations
 
 import ppc
 from ppc.compression.messages import build_messages
+from ppc.compression.sequences import get_token_ids, sample_rows
 from ppc.config import FORMS
 from ppc.engine import prefill_prompt
+from ppc.evaluation.answer_matching import contains_answer
 
 SYSTEM = "Tu es un pirate. Réponds toujours en français, parle de 東京, et finis par 🙂."
-
-
+FACTS_PATH = Path(__file__).parents[1] / "benchmarks/facts/short-test.toml"
 CONVERSATION = [
     {"role": "user", "content": "Hi"},
     {"role": "assistant", "content": "Ahoy!"},
@@ -94,25 +97,31 @@ def test_an_invalid_conversation_is_refused(chat_model, chat, message):
 
 
 def test_turns_of_any_length_share_a_batch_and_only_replies_count(chat_model):
-    prefix, turns = (
-        prefill_prompt(chat_model, chat_model.encode(PROMPT)),
-        [chat_model.encode_user_turn(m) for m in ("", "Hello, you", "A")],
-    )
-    task = sample_continuations(chat_model, prefix, turns, 64, torch.Generator().manual_seed(0))
-    samples = run_task(task)
-    counted = samples.loss_mask.bool()
-    expected = compute_teacher_outputs(chat_model, prefix, samples.token_ids).hidden_states[counted]
-    torch.testing.assert_close(samples.hidden_states[counted], expected, atol=1e-4, rtol=1e-3)
-    for turn, token_ids, counts in zip(turns, samples.token_ids.tolist(), counted, strict=True):
-        reply = token_ids[len(turn) :][:64]
-        end = len(turn) + [*reply, 256].index(256)
-        assert counts.nonzero().flatten().tolist() == list(range(len(turn) - 1, end))
+    prefix = prefill_prompt(chat_model, chat_model.encode(PROMPT))
+    turns = [chat_model.encode_user_turn(message) for message in ("", "Hello, you", "A")]
+    samples = sample_rows(chat_model, prefix, turns, 8, torch.Generator().manual_seed(0))
+    probabilities = []
+    for turn, row in zip(turns, samples.rows, strict=True):
+        token_ids = get_token_ids(row)
+        assert token_ids[: len(turn)] == turn
+        assert [weight for _, weight in row] == [0] * len(turn) + [1] * 9
+        log_probs = compute_log_probs_after(chat_model, PROMPT, [token_ids[:-1]])
+        probabilities.append(log_probs[0, len(turn) :].exp())
+    torch.testing.assert_close(samples.token_frequencies, torch.cat(probabilities).mean(0))
 
 
-def test_held_out_messages_are_never_trained_on_and_user_messages_ones_always_are(chat_model):
+def test_a_sampled_reply_stops_at_the_end_of_its_turn(chat_model):
+    turn, generator = chat_model.encode_user_turn("Hi"), torch.Generator().manual_seed(0)
+    rows = sample_rows(chat_model, prefill_prompt(chat_model), [turn] * 64, 64, generator).rows
+    replies = [get_token_ids(row[len(turn) :]) for row in rows]
+    assert {reply[-1] for reply in replies if len(reply) <= 64} == {256}
+    assert not any(256 in reply[:-1] for reply in replies)
+
+
+def test_held_out_messages_are_never_trained_on_and_user_messages_always_are(chat_model):
     user_messages = [f"Mine, number {number}" for number in range(60)] + ["Hello!"]
-    training, held_out = run_task(
-        build_messages(chat_model, prefill_prompt(chat_model), user_messages, torch.Generator())
+    training, held_out = build_messages(
+        chat_model, prefill_prompt(chat_model), user_messages, torch.Generator()
     )
     assert held_out and not set(training) & set(held_out)
     assert set(user_messages) <= set(training[: 3 * len(user_messages)])
@@ -143,15 +152,35 @@ def test_the_same_weights_without_the_template_are_refused(chat_model, model_dir
         ppc.generate(plain, prompt=build_soft_prompt_from_ids(chat_model, [1, 2]))
 
 
-def test_a_real_chat_model_keeps_its_system_prompt():
-    model = ppc.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert (
-        compute_kl(
-            compute_reference_log_probs(model, SYSTEM, "Hi"),
-            compute_first_output(model, "Hi", SYSTEM).base_log_probs[0],
+@pytest.fixture(scope="module")
+def real_chat_model():
+    return ppc.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_a_real_chat_model_keeps_its_system_prompt(real_chat_model):
+    expected = compute_reference_log_probs(real_chat_model, SYSTEM, "Hi")
+    actual = compute_first_output(real_chat_model, "Hi", SYSTEM).base_log_probs[0]
+    assert compute_kl(expected, actual) < 1e-3
+    soft = ppc.compress(real_chat_model, SYSTEM, 8)
+    assert soft.fidelity > max(0.85, soft.truncation_fidelity + 0.2)
+
+
+def test_a_real_chat_model_keeps_90_percent_of_facts_at_instant_effort(real_chat_model):
+    is_kept = []
+    for prompt in tomllib.loads(FACTS_PATH.read_text("utf-8"))["prompts"][:2]:
+        questions, answers = zip(*(case.split(" | ") for case in prompt["cases"]), strict=True)
+        soft = ppc.compress(real_chat_model, prompt["text"], effort="instant")
+        assert soft.n <= len(real_chat_model.encode(prompt["text"])) / 5 + 1
+        options = {"temperature": 0, "max_new_tokens": 32}
+        hard_replies, soft_replies = (
+            ppc.generate(real_chat_model, list(questions), prompt=each, **options)
+            for each in (prompt["text"], soft)
         )
-        < 1e-3
-    )
-    soft = ppc.compress(model, SYSTEM, 8, effort="instant")
-    measured = ppc.measure_fidelity(model, soft, horizon=64)  # 0.81 to 0.90, by the samples
-    assert measured.fidelity > max(0.7, measured.truncation_fidelity + 0.2)
+        is_kept += [
+            contains_answer(soft_reply, answer)
+            for answer, (hard_reply,), (soft_reply,) in zip(
+                answers, hard_replies, soft_replies, strict=True
+            )
+            if contains_answer(hard_reply, answer)
+        ]
+    assert len(is_kept) >= 10 and sum(is_kept) >= 0.9 * len(is_kept)

@@ -1,4 +1,4 @@
-"""Combinations, texts longer than the window, and what was lost."""
+"""Combinations, texts longer than the context length, and what was lost."""
 
 import pytest
 import torch
@@ -7,17 +7,16 @@ from conftest import (
     build_soft_prompt_from_ids,
     compute_first_output,
     compute_kl,
+    compute_log_probs_after,
     load_reference_model,
     save_tiny_model,
 )
-from ppc.compression.dataset import compute_teacher_outputs
 
 import ppc
-from ppc.compression import create_composition_job
-from ppc.config import FORMS, CompressionConfig, SamplingParams
+from ppc.compression import count_composed_tokens
+from ppc.config import FORMS, SamplingParams
 from ppc.jobs.inspection import run_comparison
 from ppc.jobs.job import Job
-from ppc.prompting.prompt_context import PromptContext
 from ppc.steering import bundled
 
 OTHER = "Pack my box with five dozen jugs.\n"
@@ -31,13 +30,14 @@ def short_context_model(tmp_path_factory):
 
 
 def test_a_soft_prompt_that_is_not_first_is_refined(tiny_model):
-    first, second = (ppc.compress(tiny_model, text, 4, steps=20) for text in (PROMPT, OTHER))
-    job = create_composition_job(
-        tiny_model, [first, "So", second, "Go"], CompressionConfig.create(steps=60)
+    first, second = (
+        ppc.compress(tiny_model, text, 4, form="embedding", steps=20) for text in (PROMPT, OTHER)
     )
-    list(job)
-    assert job.result.source_text == f"{PROMPT} So {OTHER}Go" and job.result.n == 4 + 3 + 4 + 2
-    assert job.result.fidelity > job.start_fidelity
+    parts, reports = [first, "So", second, "Go"], []
+    composed = ppc.compose(tiny_model, parts, steps=60, on_progress=reports.append)
+    assert composed.source_text == f"{PROMPT} So {OTHER}Go"
+    assert composed.n == count_composed_tokens(tiny_model, parts) == 4 + 3 + 4 + 2
+    assert composed.fidelity > reports[0].fidelity
     with pytest.raises(ppc.InputError, match=r"ppc\.compose"):
         ppc.generate(tiny_model, prompt=[first, second])
 
@@ -47,42 +47,37 @@ def test_a_soft_prompt_that_is_not_first_is_refined(tiny_model):
 def test_a_soft_prompt_before_text_is_only_measured(model_directories, name, form):
     model = ppc.load_model(model_directories[name], precision=torch.float32)
     parts = [ppc.compress(model, PROMPT, 4, form=form, steps=5), "And then"]
-    whole = ppc.compose(model, parts)
-    odds = [compute_first_output(model, "So", p).base_log_probs[0] for p in (parts, whole)]
-    assert (
-        (whole.form, whole.n) == (form, 13)
-        and whole.fidelity is not None
-        and compute_kl(*odds) < 1e-5
-    )
+    composed = ppc.compose(model, parts)
+    log_probs = [compute_first_output(model, "So", p).base_log_probs[0] for p in (parts, composed)]
+    assert (composed.form, composed.n) == (form, 13) and composed.fidelity is not None
+    assert compute_kl(*log_probs) < 1e-5
 
 
-def test_a_deep_part_that_is_not_first_makes_a_deep_whole(tiny_model):
-    whole = ppc.compose(
-        tiny_model, ["Hi", ppc.compress(tiny_model, PROMPT, 4, form="deep", steps=5)], steps=40
-    )
-    assert (whole.form, whole.n) == ("deep", 6) and whole.fidelity > whole.truncation_fidelity
+@pytest.mark.parametrize("form", ["adaptive", "deep"])
+def test_fitted_keys_that_are_not_first_are_compressed_again_in_their_form(tiny_model, form):
+    soft = ppc.compress(tiny_model, PROMPT, 4, form=form, steps=5)
+    composed = ppc.compose(tiny_model, ["Hi", soft], steps=40)
+    assert (composed.form, composed.n) == (form, 6)
+    assert composed.fidelity > composed.truncation_fidelity
 
 
 def test_bad_combinations_are_named(tiny_model):
-    with pytest.raises(ppc.InputError, match="n = 5, counting"):
-        create_composition_job(
-            tiny_model,
-            ["four", build_soft_prompt_from_ids(tiny_model, [1], PROMPT)],
-            CompressionConfig.create(),
-            4,
-        )
-    bare = build_soft_prompt_from_ids(tiny_model, [1], PROMPT).without_text()
-    for parts, cause in ([], "at least one soft"), (["a", bare], "Part 2"), ([3, bare], "part 1"):
+    textless = build_soft_prompt_from_ids(tiny_model, [1], PROMPT).without_text()
+    for parts, cause in (
+        ([], "at least one soft"),
+        (["a", textless], "Part 2"),
+        ([3, textless], "part 1"),
+    ):
         with pytest.raises(ppc.InputError, match=cause):
             ppc.compose(tiny_model, parts)
 
 
 @pytest.mark.parametrize("n", [1, 8])
 def test_a_text_longer_than_the_context_length_is_chunked(short_context_model, store, n):
-    seen, text = [], OTHER + PROMPT * 2
-    soft = ppc.compress(short_context_model, text, n, steps=15, on_progress=seen.append)
+    reports, text = [], OTHER + PROMPT * 2
+    soft = ppc.compress(short_context_model, text, n, steps=15, on_progress=reports.append)
     assert (soft.n, soft.chunk_count, soft.source_text) == (n, 3, text)
-    assert soft.fidelity > soft.truncation_fidelity and seen[-1].step == seen[-1].steps == 45
+    assert soft.fidelity > soft.truncation_fidelity and reports[-1].step == reports[-1].steps == 45
     run = run_comparison(Job(), short_context_model.name, soft, "So", SamplingParams.create())
     assert run.result.hard_token_limit == 128 - 64 - 3
 
@@ -97,13 +92,29 @@ def test_every_chunk_counts_and_a_stopped_run_claims_no_fidelity(short_context_m
     assert (stopped.n, stopped.fidelity) == (6, None)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_stop_before_the_last_chunk_keeps_the_earlier_chunks(tmp_path, form):
+    model = ppc.load_model(save_tiny_model(tmp_path, "llama", max_position_embeddings=160), "cpu")
+
+    def compress_until(text, step):
+        soft = ppc.compress(
+            model, text, 12, form=form, steps=20, on_progress=lambda p: p.step == step
+        )
+        assert (soft.n, soft.chunk_count, soft.fidelity) == (12, 2, None)
+        return compute_log_probs_after(model, soft, [model.encode(PROMPT)])
+
+    trained = compress_until(OTHER + PROMPT * 2, 19)
+    assert compute_kl(trained, compress_until(OTHER + PROMPT * 2, 0)).mean() > 1e-4
+    assert compute_kl(trained, compress_until(OTHER.upper() + PROMPT * 2, 19)).mean() > 1e-4
+
+
 def test_recall_runs_from_no_prompt_to_the_hard_prompt(gpt2):
     text = " Crème brûlée for 東京 🙂, said  Marian Holt.\n"
-    whole = ppc.what_was_lost(gpt2, build_soft_prompt_from_ids(gpt2, gpt2.encode(text), text))
+    full = ppc.what_was_lost(gpt2, build_soft_prompt_from_ids(gpt2, gpt2.encode(text), text))
     none = ppc.what_was_lost(gpt2, build_soft_prompt_from_ids(gpt2, [gpt2.bos_token_id], text))
-    assert "".join(whole["words"]) == text and "京" in whole["words"]
-    assert (whole["recall"], none["recall"]) == pytest.approx((1, 0), abs=0.01)
-    assert set(whole["word_recall"]) - {None} == {1} and set(none["word_recall"]) - {None} == {0}
+    assert "".join(full["words"]) == text and "京" in full["words"]
+    assert (full["recall"], none["recall"]) == pytest.approx((1, 0), abs=0.01)
+    assert set(full["word_recall"]) - {None} == {1} and set(none["word_recall"]) - {None} == {0}
 
 
 def test_an_answers_likelihood_is_the_reference(tiny_model):
@@ -127,17 +138,15 @@ def test_recall_grows_with_n(gpt2):
     assert few + 0.1 < many < 1
 
 
-@pytest.mark.parametrize(("form", "steps"), [("embedding", 150), ("deep", None)])
-def test_keeping_the_details_improves_recitation(tiny_model, form, steps):
+@pytest.mark.parametrize(
+    ("form", "n", "steps"),
+    [("embedding", 4, 150), ("deep", 4, None), ("adaptive", 4, None), ("deep", 2, 60)],
+)
+def test_keeping_the_details_improves_recitation(tiny_model, form, n, steps):
     def compute_recital_kl(details):
-        soft = ppc.compress(tiny_model, PROMPT, 4, form=form, steps=steps, details=details)
-        hard, actual = (
-            PromptContext.from_prompt(tiny_model, prompt).prefix for prompt in (PROMPT, soft)
-        )
-        token_ids = torch.tensor([tiny_model.encode("\n\n" + PROMPT)])
-        outputs = [compute_teacher_outputs(tiny_model, each, token_ids) for each in (hard, actual)]
-        return compute_kl(
-            *(tiny_model.compute_log_probs(each.hidden_states) for each in outputs)
-        ).mean()
+        soft = ppc.compress(tiny_model, PROMPT, n, form=form, steps=steps, details=details)
+        token_ids = [tiny_model.encode("\n\n" + PROMPT)]
+        hard, actual = (compute_log_probs_after(tiny_model, p, token_ids) for p in (PROMPT, soft))
+        return compute_kl(hard, actual).mean()
 
     assert compute_recital_kl(True) < compute_recital_kl(False)

@@ -4,18 +4,16 @@ from dataclasses import replace
 from random import Random
 
 import pytest
-import torch
-from conftest import PROMPT, run_task, save_tiny_model
-from ppc.compression.compressor import add_study, plan_stages
-from ppc.compression.literal_tokens import select_literal_tokens
-from ppc.compression.presets import EvaluationPreset, TrainingPreset
+from conftest import PROMPT, build_soft_prompt_from_ids, save_tiny_model
 
 import ppc
-from ppc.compression import attention_matching, create_compression_job, self_study
-from ppc.compression.attention_targets import record_attention_targets
+from ppc.compression import self_study
 from ppc.compression.detail_probes import probe_details
+from ppc.compression.prompt_tuning import select_literal_tokens
+from ppc.compression.self_study import DetailSet
 from ppc.compression.teacher import Teacher
-from ppc.config import FORMS, CompressionConfig
+from ppc.compression.training_text import build_matching_rows, iterate_distillation_batches
+from ppc.config import FORMS
 from ppc.engine import prefill_prompt
 from ppc.prompting.details import Detail, find_detail_spans, format_details, list_lost_details
 from ppc.prompting.few_shot import FewShotFormat
@@ -75,74 +73,99 @@ def test_other_text_is_not_few_shot(text):
 
 
 def test_study_weights_exactly_the_details(chat_model):
-    material = self_study.StudyMaterial.from_text("a plan is $47")
-    (group,) = material.build_sequences(chat_model, 8, (), Random(0))
-    is_detail = group.loss_weights[:, :-1] == self_study.DETAIL_WEIGHT
-    assert set(chat_model.tokenizer.decode(group.token_ids[:, 1:][is_detail])) == set(" $47")
+    rows = DetailSet.from_text("a plan is $47").build_rows(chat_model, 8, Random(0))
+    weighted = [
+        token_id for row in rows for token_id, weight in row if weight == self_study.DETAIL_WEIGHT
+    ]
+    assert set(chat_model.tokenizer.decode(weighted)) == set(" $47")
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "weight"),
+    ("text", "weight"), [(FACTS, self_study.DETAIL_WEIGHT), (EXAMPLES, self_study.OUTPUT_WEIGHT)]
+)
+def test_every_compressor_trains_on_the_prompts_content(tiny_model, text, weight):
+    teacher = Teacher.from_text(tiny_model, text)
+    batches = iterate_distillation_batches(teacher, 40, False)
+    assert any(next(batches).loss_weights.max() == weight for _ in range(8))
+    for unit_count in 1, 3:
+        rows = build_matching_rows(teacher, unit_count, False)
+        assert max(each for row in rows for _, each in row) == weight
+
+
+@pytest.mark.parametrize(
+    ("instructions", "example", "outputs", "expected"),
     [
-        *((form, FACTS, self_study.DETAIL_WEIGHT) for form in FORMS),
-        ("embedding", EXAMPLES, self_study.OUTPUT_WEIGHT),
+        ("You are Pip. A bike costs $18.", "Customer: Is it {}?\nPip: {}", "Yes No Yes", "$18"),
+        (
+            "Refunds go to Maria Lopez.",
+            "Ticket: {}\nTeam: {}",
+            "repair billing repair",
+            "Maria Lopez",
+        ),
+        ("The door code is 7731.", "Name: {}\nOffice: {}", "Leeds York Leeds", "7731"),
     ],
 )
-def test_quick_effort_trains_on_the_prompts_content(tiny_model, form, text, weight):
-    config = CompressionConfig.create(8, form)
-    teacher = Teacher.from_text(tiny_model, text, config)
-    preset = add_study(plan_stages(tiny_model, config), teacher.material)[-1].preset
-    batches = run_task(teacher.get_distillation_batches(replace(preset, sampled_sequences=2)))
-    assert preset.kl_steps and any(next(batches).teacher.loss_mask.max() == weight for _ in "abcd")
+def test_labelled_examples_do_not_hide_the_other_details(
+    tiny_model, instructions, example, outputs, expected
+):
+    examples = map(example.format, ("red", "new", "big"), outputs.split())
+    text = "\n\n".join([instructions, *examples])
+    assert FewShotFormat.from_text(text).labels
+    assert expected in [
+        span.answer for span in Teacher.from_text(tiny_model, text).detail_set.spans
+    ]
+    details = probe_details(tiny_model, build_exact_copy(tiny_model, text))
+    assert expected in [detail.text for detail in details]
 
 
-def test_fewer_details_get_fewer_study_steps(tiny_model):
-    stages = plan_stages(tiny_model, CompressionConfig.create())
-    texts = PROMPT, "It is 1.", FACTS, FACTS + " Or 1, 2, 3, 4, 5.", EXAMPLES
-    materials = map(self_study.StudyMaterial.from_text, texts)
-    presets = (add_study(stages, material)[-1].preset for material in materials)
-    none, one, three, eight, few_shot = (preset.kl_steps for preset in presets)
-    assert none < one < three < eight == few_shot
+@pytest.mark.parametrize(
+    "labels", [("good", "bad"), ("very good", "very bad"), ("LABEL_0", "LABEL_1")]
+)
+def test_swapped_labels_are_reported_as_lost_even_if_their_first_token_is_equal(gpt2, labels):
+    def build_examples(first, second):
+        reviews = (
+            "I loved it",
+            "I hated it",
+            "A wonderful film",
+            "An awful film",
+            "Great",
+            "Terrible",
+        )
+        pairs = zip(reviews, [first, second] * 3, strict=True)
+        return "".join(f"Review: {review}\nLabel: {label}\n\n" for review, label in pairs)
+
+    text = build_examples(*labels)
+    swapped = replace(build_exact_copy(gpt2, build_examples(*labels[::-1])), source_text=text)
+    assert set(labels) & set(list_lost_details(probe_details(gpt2, swapped)))
 
 
 @pytest.mark.parametrize(("n", "expected"), [(16, " Zanzibar 47"), (4, " Zanz 47"), (1, "")])
 def test_literal_tokens_spell_the_details_and_omit_predictable_ones_first(gpt2, n, expected):
-    material = self_study.StudyMaterial.from_text("We fly to Zanzibar for 47 days, as we often do.")
-    assert gpt2.tokenizer.decode(select_literal_tokens(gpt2, material, n)) == expected
+    detail_set = DetailSet.from_text("We fly to Zanzibar for 47 days, as we often do.")
+    assert gpt2.tokenizer.decode(select_literal_tokens(gpt2, detail_set, n)) == expected
 
 
-def test_each_recorded_query_has_the_index_of_its_token(model_directories):
-    model = ppc.load_model(model_directories["llama"], "cpu")  # two queries for each key
-    groups = [torch.arange(1, 6).repeat_interleave(64).view(5, 64), torch.full((2, 20), 6)]
-    prefix = prefill_prompt(model, model.encode(PROMPT))
-    recorded = run_task(record_attention_targets(model, prefix, groups, 64, torch.Generator()))
-    token_ids = torch.cat([ids.flatten() for ids in groups])[recorded.token_indices]
-    outputs = recorded.targets.local_outputs[0]  # in layer 0, the value of the repeated token
-    is_equal = torch.cdist(outputs, outputs) < 0.1
-    assert torch.equal(is_equal, token_ids[:, None] == token_ids)
-
-
-def test_refitting_restores_details_on_gpt2(gpt2):
+def test_the_adaptive_form_loses_fewer_details_than_the_deep_form_on_gpt2(gpt2):
     text = f"{FACTS} {PROMPT} Write to Ilse Kovac at 308 Vene Street. The code is LIFT25."
-    teacher = Teacher.from_text(gpt2, text, CompressionConfig.create())
-    start = ppc.compress(gpt2, text, 10, effort="instant")
-    preset = TrainingPreset(EvaluationPreset(2), refit_steps=300, recorded_study_sequences=8)
-    compressor = attention_matching.AttentionMatchingCompressor(teacher, 10, preset.with_study(1))
-    refitted = compressor.build_soft_prompt(run_task(compressor.initialize_state(start, 1)))
-    before, after = (list_lost_details(run_task(probe_details(gpt2, s))) for s in (start, refitted))
-    assert len(after) < len(before)
+    adaptive, deep = (
+        list_lost_details(
+            probe_details(gpt2, ppc.compress(gpt2, text, 10, form=form, effort="instant"))
+        )
+        for form in ("adaptive", "deep")
+    )
+    assert len(adaptive) < len(deep)
 
 
 @pytest.mark.parametrize(("text", "expected"), [(FACTS, {"Juno", "$47"}), (EXAMPLES, {"x", "y"})])
 def test_an_exact_copy_keeps_every_detail(chat_model, text, expected):
-    details = run_task(probe_details(chat_model, build_exact_copy(chat_model, text)))
+    details = probe_details(chat_model, build_exact_copy(chat_model, text))
     assert all(each.is_kept and text[each.start : each.end] == each.text for each in details)
     assert expected & {each.text for each in details}
 
 
 def test_a_changed_number_is_reported_as_lost(gpt2):
     other = replace(build_exact_copy(gpt2, FACTS.replace("47", "93")), source_text=FACTS)
-    assert format_details(run_task(probe_details(gpt2, other))) == "2 of 3 kept; lost: $47"
+    assert format_details(probe_details(gpt2, other)) == "2 of 3 kept; lost: $47"
 
 
 def test_the_report_survives_the_file_and_leaves_with_the_text(tiny_model):
@@ -162,45 +185,27 @@ def test_smallest_names_the_details_that_it_loses(tiny_model, monkeypatch):
         ppc.smallest(tiny_model, FACTS, 0, effort="instant")
 
 
-def test_a_deep_document_over_the_context_length_reports_every_chunk(tmp_path):
+@pytest.mark.parametrize("form", FORMS)
+def test_a_document_over_the_context_length_reports_every_chunk(tmp_path, form):
     model = ppc.load_model(save_tiny_model(tmp_path, "llama", max_position_embeddings=160), "cpu")
-    soft = ppc.compress(model, f"It is 11. {PROMPT * 2} It is 22.", 8, form="deep", steps=2)
-    assert (soft.form, soft.chunk_count, soft.next_position) == ("deep", 2, 8)
+    text = f"It is 11. {PROMPT * 2} It is 22."
+    soft = ppc.compress(model, text, 8, form=form, steps=2)
+    assert (soft.form, soft.chunk_count, soft.next_position) == (form, 2, 8)
     assert {"11", "22"} <= {each.text for each in soft.details}
 
 
+@pytest.mark.parametrize("chunk_count", [2, 3, 4, 5])
+def test_chunk_boundaries_neither_split_nor_repeat_a_detail(tiny_model, chunk_count):
+    text = f"{FACTS} Write to Ilse Kovac at 308 Vene Street, or ask Juno for LIFT25."
+    soft = build_soft_prompt_from_ids(tiny_model, [1], text)
+    details = probe_details(tiny_model, replace(soft, chunk_count=chunk_count))
+    assert [(each.start, each.end) for each in details] == [
+        (span.start, span.end) for span in find_detail_spans(text)
+    ]
+
+
 @pytest.mark.parametrize("text", [FACTS, EXAMPLES.strip()])
-def test_a_prompt_with_details_may_fill_the_context_length(tmp_path, text):
+@pytest.mark.parametrize("form", ["adaptive", "embedding"])
+def test_a_prompt_with_details_may_fill_the_context_length(tmp_path, text, form):
     model = ppc.load_model(save_tiny_model(tmp_path, n_positions=len(text) + 64), "cpu")
-    assert ppc.compress(model, text, 4, steps=2).details
-
-
-@pytest.mark.parametrize(("max_loss", "is_repaired"), [(100, False), (-100, True)])
-def test_the_deep_form_is_repaired_only_if_it_loses_details(
-    model_directories, monkeypatch, max_loss, is_repaired
-):
-    repair = replace(attention_matching.PRESETS["quick"].repair, refit_steps=5, kl_steps=3)
-    repair = replace(repair, evaluation=EvaluationPreset(2), sampled_sequences=2)
-    preset = TrainingPreset(EvaluationPreset(2), matching_steps=5, repair=repair)
-    monkeypatch.setitem(attention_matching.PRESETS, "quick", preset)
-    monkeypatch.setattr("ppc.compression.detail_probes.MAX_LOG_PROB_LOSS", max_loss)
-    model = ppc.load_model(model_directories["llama-chat"], "cpu")
-    job = create_compression_job(model, FACTS, CompressionConfig.create(8, "deep"))
-    last = list(job)[-1]
-    assert last.step == last.steps == 5 + 3 * is_repaired
-    assert job.result.fidelity == job.curve[-1][1] > job.result.truncation_fidelity
-
-
-def test_a_repair_that_is_worse_than_the_start_is_tried_without_kl_steps(tiny_model, monkeypatch):
-    refits, refit_worst_heads = [], attention_matching.refit_worst_heads
-
-    def record_refit(*arguments):
-        refits.append(arguments)
-        return refit_worst_heads(*arguments)
-
-    monkeypatch.setattr(attention_matching, "refit_worst_heads", record_refit)
-    monkeypatch.setattr(attention_matching, "DISTILLATION_LEARNING_RATE", 100)
-    monkeypatch.setattr("ppc.compression.detail_probes.MAX_LOG_PROB_LOSS", -100)
-    start, reports = ppc.compress(tiny_model, FACTS, 8, effort="instant"), []
-    soft = ppc.compress(tiny_model, FACTS, start=start, on_progress=reports.append)
-    assert len(refits) == 2 and soft.fidelity >= reports[0].fidelity
+    assert ppc.compress(model, text, 4, form=form, steps=2).details

@@ -114,12 +114,49 @@ def test_replay_generates_the_eager_text_as_omega_changes(cuda_model, run_both_w
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_replayed_training_reaches_the_eager_fidelity(cuda_model, run_both_ways, form):
-    replayed, eager = run_both_ways(
-        lambda: ppc.compress(cuda_model, PROMPT, 2, form=form, steps=30)
-    )
+@pytest.mark.parametrize("n", [2, 8])  # fitted keys are distilled at 2, and matched at 8
+def test_replayed_training_reaches_the_eager_fidelity(cuda_model, run_both_ways, form, n):
+    def compress_uncached():
+        cuda_model.cache.clear()
+        return ppc.compress(cuda_model, PROMPT, n, form=form, steps=30)
+
+    replayed, eager = run_both_ways(compress_uncached)
+    assert (replayed.form, replayed.n) == (form, n)
     assert replayed.fidelity == pytest.approx(eager.fidelity, abs=0.02)
     assert replayed.fidelity > replayed.truncation_fidelity
+
+
+@pytest.mark.parametrize("form", ["adaptive", "deep"])
+def test_instant_effort_reaches_the_fidelity_of_the_cpu(cuda_model, form):
+    cpu_model = ppc.load_model(cuda_model.name, "cpu", torch.float32)
+    softs = [
+        ppc.compress(each, PROMPT, 8, form=form, effort="instant")
+        for each in (cuda_model, cpu_model)
+    ]
+    actual, expected = (ppc.measure_fidelity(cpu_model, soft, horizon=64) for soft in softs)
+    assert actual.fidelity == pytest.approx(expected.fidelity, abs=0.05)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_refinement_composition_and_probes_run_on_the_device(cuda_model, form):
+    text = "A plan is $47.\n\n" + "In: ab\nOut: x\n\nIn: cd\nOut: y\n\n" * 2
+    start = ppc.compress(cuda_model, text, 6, form=form, steps=3, details=True)
+    refined = ppc.compress(cuda_model, text, start=start, effort="thorough", steps=3)
+    assert refined.long_fidelity is not None and "$47" in [each.text for each in refined.details]
+    assert ppc.compose(cuda_model, [refined, "So"]).n == 8
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_chunks_compress_on_the_device(tmp_path, form):
+    directory = save_tiny_model(tmp_path, "llama", max_position_embeddings=160, **SIZES)
+    soft = ppc.compress(ppc.load_model(directory, "cuda"), PROMPT * 2, 8, form=form, steps=30)
+    assert soft.chunk_count == 2 and soft.fidelity > soft.truncation_fidelity
+
+
+def test_the_papers_recipe_learns_on_the_device(cuda_model):
+    reports, options = [], {"effort": "paper", "steps": 30, "corpus": PROMPT.upper() * 3}
+    soft = ppc.compress(cuda_model, PROMPT, 4, on_progress=reports.append, **options)
+    assert soft.fidelity > reports[0].fidelity
 
 
 def test_a_second_call_captures_nothing_and_never_synchronizes(cuda_model, monkeypatch):

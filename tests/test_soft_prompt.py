@@ -30,7 +30,7 @@ def test_a_file_gives_back_the_same_prompt(tiny_model, tmp_path, form):
     loaded = ppc.SoftPrompt.load(path)
     with safe_open(path, "pt") as file:
         assert file.metadata().keys() >= REQUIRED
-    path.write_bytes(b"")  # the loaded prompt does not lean on the file
+    path.write_bytes(b"")  # the loaded prompt does not map the file
     assert (loaded.fidelity, loaded.n, loaded.form) == (soft.fidelity, 4, form)
     assert ppc.generate(tiny_model, prompt=loaded, seed=0) == ppc.generate(
         tiny_model, prompt=soft, seed=0
@@ -45,11 +45,11 @@ def test_other_weights_are_refused(tiny_model, tmp_path):
         )
 
 
-@given(share=st.floats(0, 0.999))
-def test_a_truncated_file_is_refused(tiny_model, share):
+@given(ratio=st.floats(0, 0.999))
+def test_a_truncated_file_is_refused(tiny_model, ratio):
     content = build_soft_prompt_from_ids(tiny_model, [1, 2]).to_bytes()
     with pytest.raises(ppc.InputError, match="damaged"):
-        ppc.SoftPrompt.from_bytes(content[: int(share * len(content))])
+        ppc.SoftPrompt.from_bytes(content[: int(ratio * len(content))])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_damaged_file_is_refused_with_the_cause(tiny_model, tmp_path, tensors,
         ppc.generate(tiny_model, prompt=ppc.SoftPrompt.load(path))
 
 
-def test_a_missing_file_or_folder_is_named(tiny_model, tmp_path):
+def test_a_missing_file_or_directory_is_named(tiny_model, tmp_path):
     with pytest.raises(ppc.InputError, match="Cannot read"):
         ppc.SoftPrompt.load(tmp_path / "absent")
     with pytest.raises(ppc.InputError, match="Cannot write"):

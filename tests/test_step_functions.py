@@ -3,15 +3,14 @@
 import pytest
 import torch
 from conftest import PROMPT, build_adaptive_prompt
-from ppc.compression.attention_fit import MATCHING_OPTIONS, run_matching_step
-from ppc.compression.dataset import SamplingRunner, compute_teacher_outputs
 from torch.overrides import TorchFunctionMode
 
 import ppc
-from ppc.compression.attention_matching import run_distillation_step
 from ppc.compression.attention_targets import AttentionTargets
 from ppc.compression.distillation import AdamState, DistillationBatch
+from ppc.compression.head_fit import HeadLayout, compute_gradient
 from ppc.compression.prompt_tuning import run_prompt_tuning_step
+from ppc.compression.sequences import SamplingRunner
 from ppc.config import FORMS, STEERING_RULES, SamplingParams
 from ppc.engine import DecodeShape, cuda_graph, memory, prefill_prompt
 from ppc.engine.loader import convert_model
@@ -47,14 +46,6 @@ def meta_model(tiny_model):
     return convert_model(tiny_model.name, tiny_model.tokenizer, META, torch.bfloat16)
 
 
-@pytest.fixture
-def batch(meta_model):
-    token_ids = create_meta_tensor(2, 5).long()
-    return DistillationBatch(
-        compute_teacher_outputs(meta_model, prefill_prompt(meta_model), token_ids)
-    )
-
-
 @pytest.mark.parametrize("rule", STEERING_RULES)
 @pytest.mark.parametrize(("temperature", "sample_count"), [(1, 1), (0, 1), (0.5, 3), (2, 3)])
 def test_the_decode_step_reads_no_value_on_the_host(meta_model, rule, temperature, sample_count):
@@ -87,28 +78,20 @@ def test_the_sampling_step_reads_no_value_on_the_host(meta_model):
     assert run_on_device_only(runner.run_step, meta_model).shape == (3,)
 
 
-def test_the_prompt_tuning_step_reads_no_value_on_the_host(meta_model, batch):
+def test_the_prompt_tuning_step_reads_no_value_on_the_host(meta_model):
+    weights = create_meta_tensor(2, 5)
+    batch = DistillationBatch(weights.long(), weights, create_meta_tensor(2, 5, 32))
     state = AdamState.initialize(create_meta_tensor(4, 32))
     tensors = create_meta_tensor(0, 32), create_meta_tensor(32), create_meta_tensor()
-    result = run_on_device_only(run_prompt_tuning_step, meta_model, state, batch, *tensors, False)
+    result = run_on_device_only(run_prompt_tuning_step, meta_model, state, batch, *tensors)
     assert result.parameters.shape == (4, 32)
 
 
-def test_the_deep_steps_read_no_value_on_the_host(meta_model, batch):
-    head_count, scalar = 2 * meta_model.cache_shape[1], create_meta_tensor()
-    state, vectors = (
-        AdamState.initialize(create_meta_tensor(2, head_count, 4, 8)),
-        create_meta_tensor(head_count, 6, 8),
-    )
-    targets = AttentionTargets(vectors, vectors, vectors[..., 0], vectors)
-    state = run_on_device_only(
-        run_matching_step, meta_model, state, targets, scalar, MATCHING_OPTIONS
-    )
-    scales = create_meta_tensor(head_count, 1, 1)
-    state = run_on_device_only(
-        run_distillation_step, meta_model, state, batch, scales, scalar.long(), scalar
-    )
-    assert state.parameters.shape == (2, head_count, 4, 8)
+def test_the_matching_gradient_reads_no_value_on_the_host():
+    slots, vectors = create_meta_tensor(3, 4, 17), create_meta_tensor(3, 6, 8)
+    targets = AttentionTargets(vectors, vectors, vectors[..., :1], vectors)
+    gradient = run_on_device_only(compute_gradient, slots, targets, HeadLayout(1, 0.5, True))
+    assert gradient.shape == slots.shape
 
 
 def test_reused_static_buffers_generate_the_same_text(tiny_model, emulate_cuda):
@@ -145,19 +128,20 @@ def test_concurrent_streams_do_not_share_buffers_and_the_cache_is_bounded(tiny_m
     assert len(model.graph_cache) == memory.MAX_IDLE_GRAPHS
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_static_arguments_train_a_chat_model(chat_model, emulate_cuda, form):
+@pytest.mark.parametrize(("form", "n"), [*((form, 2) for form in FORMS), ("adaptive", 8)])
+def test_static_arguments_train_a_chat_model(chat_model, emulate_cuda, form, n):
     model = ppc.load_model(chat_model.name, "cpu", torch.float32)
     emulate_cuda()
-    soft = ppc.compress(model, PROMPT, 2, form=form, steps=20, details=True)
+    soft = ppc.compress(model, PROMPT, n, form=form, steps=20, details=True)
     assert soft.fidelity > soft.truncation_fidelity
 
 
-def test_inference_mode_in_the_caller_changes_nothing(tiny_model, emulate_cuda):
+@pytest.mark.parametrize("form", ["adaptive", "embedding"])
+def test_inference_mode_in_the_caller_changes_nothing(tiny_model, emulate_cuda, form):
     emulate_cuda()
     with torch.inference_mode():
         model = ppc.load_model(tiny_model.name, "cpu")
-        soft = ppc.compress(model, PROMPT, 4, steps=5)
+        soft = ppc.compress(model, PROMPT, 4, form=form, steps=5)
         texts = ppc.generate(model, "You", prompt=soft, seed=0)
-    assert ppc.compress(model, PROMPT, 4, steps=5).content_hash == soft.content_hash
+    assert ppc.compress(model, PROMPT, 4, form=form, steps=5).content_hash == soft.content_hash
     assert ppc.generate(model, "You", prompt=soft, seed=0) == texts

@@ -66,7 +66,7 @@ def test_a_revoked_download_path_is_never_used_again(store, tmp_path, monkeypatc
     [
         ("allows 3,072", run_compression, ["x", 3073]),
         ("length of text is 8,001", run_compression, [LONG_TEXT]),
-        ("allows 3,072", run_recall, [SOFT, [4, 999]]),
+        ("allows 3,072", run_recall, [SOFT, [4, 9999]]),
         ("allows 8,000", run_recall, [SOFT, [], [f"Who? | {LONG_TEXT}"]]),
         ("allows 8,000", run_check, [SOFT, parse_check_cases([("So", LONG_TEXT)])]),
         ("only quick", run_pair, ["x", "y", CompressionConfig.create(effort="thorough")]),

@@ -20,6 +20,7 @@ from ppc.compression.teacher import Teacher
 from ppc.compression.training_text import build_matching_rows
 from ppc.config import CompressionConfig
 from ppc.engine import PackedKV, PrefixCache, prefill_prompt, shift_rope_positions
+from ppc.engine.rotary import supports_rope_shift
 from ppc.progress import checkpoint
 from ppc.prompting.soft_prompt import SoftPrompt
 
@@ -30,6 +31,7 @@ STEPS_PER_EPOCH, MIN_QUERIES_PER_STEP = 20, 64
 MAX_QUERIES_PER_RATIO = 32  # mild compression has more slots to score, and needs less fitting
 MERGE_QUERY_COUNT = 512
 MAX_MERGED_SCORES = 2**21  # in one call; a CPU is faster if they fit its cache
+SINK_RIDGE_PENALTY, SINK_SHIFT_RATIO = 0.01, 0.5  # the whole shift overshoots late in a text
 MEASURED_SIZES = 1, 4, 16, 64  # the budgets at which each head's error is measured
 CPU_GROUP_RATIO, ACCELERATOR_GROUP_RATIO = 3, 16  # of the longest head in a group to the shortest
 
@@ -55,6 +57,8 @@ class AttentionMatching:
             ("recording", *data),
             lambda: record_attention(teacher, build_matching_rows(teacher, *data)),
         )
+        if not start and config.n == 1 and not (frozen_count or supports_rope_shift(model)):
+            start = self._build_sink_prompt()
         self._groups = self._load_slots(start) if start else self._merge_slots(config.n, data)
         query_count = self.recording.targets.queries.shape[1]
         max_batch_size = MAX_QUERIES_PER_RATIO * len(teacher.quoted_ids) // config.n
@@ -70,6 +74,8 @@ class AttentionMatching:
 
     def run_step(self, learning_rate_scale: float) -> None:
         """Take one Adam step on the squared error of every head's output."""
+        if self._position != self._teacher.prefix.next_position:
+            return  # the recording holds only at the hard prompt's positions
         targets, batch_size = self.recording.targets, self._batch_size
         start = self._step % (targets.queries.shape[1] // batch_size) * batch_size
         self._step += 1
@@ -143,6 +149,23 @@ class AttentionMatching:
             targets = recording.targets.select(part, 0, MERGE_QUERY_COUNT)
             yield part, head_fit.SlotMerger(*tensors, targets, self._layout)
             checkpoint()
+
+    def _build_sink_prompt(self) -> SoftPrompt:
+        """Return the prompt's last token, since one key cannot also hold an absolute position.
+
+        A first token is an attention sink, so its values act as a bias. They move as the hard
+        prompt's first values would need to, except in the early layers, which compute positions.
+        """
+        teacher, model, recording = self._teacher, self._teacher.model, self.recording
+        sink = self._standardize_slots(teacher.prefix)[:, :1]
+        shifts = head_fit.regress_values(sink, recording.targets, self._layout, SINK_RIDGE_PENALTY)[
+            0
+        ]
+        shifts[: len(shifts) // 3] = 0
+        prefix = prefill_prompt(model, teacher.get_truncated_ids(1))
+        shifts = SINK_SHIFT_RATIO * (shifts * recording.output_scales).view_as(prefix.values)
+        prefix = replace(prefix, values=prefix.values + shifts)
+        return SoftPrompt.from_prefix_cache(model, teacher.text, prefix)
 
     def _load_slots(self, start: SoftPrompt) -> list[HeadGroup]:
         """Return the slots of `start`, at the hard prompt's positions, with their padding last."""

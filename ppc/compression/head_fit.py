@@ -112,15 +112,19 @@ class SlotMerger:
     def measure_error(self, size: int) -> Tensor:
         """Return each head's mean squared error with `size` slots, whose values are regressed."""
         slots = self.merge(self._gains.new_full((len(self._gains),), size), size)
-        weights, outputs = compute_outputs(slots, self._targets, self._layout.softcap)
-        weights, residuals = (
-            weights[..., self._layout.frozen_count :],
-            outputs - self._targets.outputs,
-        )
-        gram = weights.mT @ weights
-        gram.diagonal(dim1=1, dim2=2).add_(VALUE_RIDGE_PENALTY * weights.shape[1])
-        shifts = torch.linalg.solve(gram, weights.mT @ residuals)
-        return residuals.baddbmm_(weights, shifts, alpha=-1).square_().mean((1, 2))
+        return regress_values(slots, self._targets, self._layout, VALUE_RIDGE_PENALTY)[1]
+
+
+def regress_values(
+    slots: Tensor, targets: AttentionTargets, layout: HeadLayout, penalty: float
+) -> tuple[Tensor, Tensor]:
+    """Return the ridge solution's change to the trained values, and each head's error after it."""
+    weights, outputs = compute_outputs(slots, targets, layout.softcap)
+    weights, residuals = weights[..., layout.frozen_count :], targets.outputs - outputs
+    gram = weights.mT @ weights
+    gram.diagonal(dim1=1, dim2=2).add_(penalty * weights.shape[1])
+    shifts = torch.linalg.solve(gram, weights.mT @ residuals)
+    return shifts, residuals.baddbmm_(weights, shifts, alpha=-1).square_().mean((1, 2))
 
 
 def compute_gradient(slots: Tensor, targets: AttentionTargets, layout: HeadLayout) -> Tensor:

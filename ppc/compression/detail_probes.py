@@ -1,7 +1,6 @@
 """Test which of its prompt's details a soft prompt kept, with wording that no training uses."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
 from statistics import fmean
@@ -44,27 +43,26 @@ def probe_details(model: Model, soft: SoftPrompt) -> list[Detail]:
     """Return the details of `soft.source_text`. The hard prompt's side is cached.
 
     A text of several chunks is probed one chunk at a time, with that chunk as the hard prompt.
+    A chunk extends to the end of its last detail.
     """
     text, prefix, details = soft.source_text, soft.build_prefix_cache(model), []
     offsets = torch.tensor(model.tokenize(text, False).offsets).view(-1, 2)
     # A chunk's text can have more tokens by itself, so there is one more chunk than in training.
     chunks = offsets.tensor_split(soft.chunk_count + (soft.chunk_count > 1))
+    all_spans = DetailSet.from_text(text).spans
     for start, end in pairwise([0, *(int(chunk[0, 0]) for chunk in chunks[1:]), len(text)]):
-        detail_set, teacher = (
-            DetailSet.from_text(text[start:end]),
-            Teacher.from_text(model, text[start:end]),
-        )
-        found = _probe_spans(teacher, prefix, detail_set.spans) if detail_set.spans else []
-        if detail_set.few_shot and detail_set.few_shot.labels:
-            found += _probe_labels(teacher, prefix, detail_set.few_shot)
-        details += [replace(each, start=start + each.start, end=start + each.end) for each in found]
+        spans = [span for span in all_spans if start <= span.start < end]
+        teacher = Teacher.from_text(model, text[start : max([end, *(span.end for span in spans)])])
+        details += _probe_spans(teacher, prefix, text, spans) if spans else []
+        if (few_shot := FewShotFormat.from_text(teacher.text)) and few_shot.labels:
+            details += _probe_labels(teacher, prefix, few_shot, start)
     return sorted(details, key=lambda detail: detail.start)
 
 
 def _probe_spans(
-    teacher: Teacher, prefix: PrefixCache, spans: Sequence[DetailSpan]
+    teacher: Teacher, prefix: PrefixCache, text: str, spans: Sequence[DetailSpan]
 ) -> list[Detail]:
-    """Ask for each detail in each of WORDINGS, and compare its log-probability."""
+    """Ask for each detail of `text` in each of WORDINGS, and compare its log-probability."""
     model, probes = teacher.model, []
     for span, (question, prefix_text) in product(spans, WORDINGS):
         words = list_keywords(span)
@@ -73,16 +71,21 @@ def _probe_spans(
         question_ids = encode_question(model, question.format(**keywords))
         probes.append((question_ids + prefix_ids, answer_ids + end_ids))
     score_answers = partial(compute_answer_log_probs, model, probes=probes)
-    hard = teacher.memoize(("probes", teacher.text), lambda: score_answers(teacher.prefix))
+    hard = teacher.memoize(("probes", *spans), lambda: score_answers(teacher.prefix))
     losses = (hard - score_answers(prefix)).view(len(spans), -1).amax(1).tolist()
     return [
-        Detail(teacher.text[span.start : span.end], span.start, span.end, loss <= MAX_LOG_PROB_LOSS)
+        Detail(text[span.start : span.end], span.start, span.end, loss <= MAX_LOG_PROB_LOSS)
         for span, loss in zip(spans, losses, strict=True)
     ]
 
 
-def _probe_labels(teacher: Teacher, prefix: PrefixCache, few_shot: FewShotFormat) -> list[Detail]:
-    """A label is kept if the prompts agree on the new inputs to which the hard prompt gives it."""
+def _probe_labels(
+    teacher: Teacher, prefix: PrefixCache, few_shot: FewShotFormat, start: int
+) -> list[Detail]:
+    """A label is kept if the prompts agree on the new inputs to which the hard prompt gives it.
+
+    `start` is the index of `teacher.text` in the source text.
+    """
     model, generator = teacher.model, teacher.create_generator("probed inputs")
     arguments = model, teacher.prefix, few_shot, PROBED_INPUT_COUNT, generator
     inputs = teacher.memoize("probed_inputs", lambda: sample_inputs(*arguments))
@@ -102,7 +105,7 @@ def _probe_labels(teacher: Teacher, prefix: PrefixCache, few_shot: FewShotFormat
     pairs, details = list(zip(hard, classify_inputs(prefix), strict=True)), []
     for index, label in enumerate(few_shot.labels):
         if matches := [actual == expected for expected, actual in pairs if expected == index]:
-            end, text = few_shot.output_ends[few_shot.outputs.index(label)], label.lstrip()
+            end, text = start + few_shot.output_ends[few_shot.outputs.index(label)], label.lstrip()
             details.append(
                 Detail(text, end - len(text), end, fmean(matches) >= MIN_LABEL_AGREEMENT)
             )

@@ -17,7 +17,7 @@ from ppc.compression.fidelity import (
 )
 from ppc.compression.kv_distillation import KVDistillation
 from ppc.compression.paper_recipe import PaperRecipe
-from ppc.compression.prompt_tuning import PromptTuning
+from ppc.compression.prompt_tuning import PromptTuning, build_truncation
 from ppc.compression.sequences import CONTINUATION_LENGTH
 from ppc.compression.teacher import Teacher
 from ppc.config import MAX_NEW_TOKENS, CompressionConfig
@@ -89,6 +89,9 @@ def train_soft_prompt(
     if is_measured:
         last_ids = teacher.get_truncated_ids(config.n + teacher.model.bos_count)
         report(truncation_fidelity=estimate_fidelity(teacher, last_ids))
+    if isinstance(compressor, PromptTuning) and not start:  # its step 0 can be worse than this
+        truncation = build_truncation(teacher, config.n)
+        best = compute_held_out_loss(teacher, truncation), truncation
     for step in range(step_count + 1):
         if step:
             compressor.run_step(get_learning_rate_scale(step - 1, step_count))

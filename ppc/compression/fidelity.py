@@ -68,7 +68,7 @@ def compute_held_out_kls(
     sample_count: int | None = None,
     length: int = CONTINUATION_LENGTH,
 ) -> Tensor:
-    """Return each sample's KL after a soft prompt or token ids. The default is the fewest samples."""
+    """Return each sample's KL after a soft prompt or token ids. The default count is the least."""
     model, sample_count = teacher.model, sample_count or SAMPLE_COUNTS[0]
     identity = _hash_tensors(prompt) if isinstance(prompt, SoftPrompt) else tuple(prompt)
 

@@ -96,11 +96,11 @@ def compress(
     """Compress the hard prompt `text` to the cache memory of `n` tokens.
 
     `n` defaults to a fifth of the prompt's tokens, and `form` to "adaptive". `effort="instant"`
-    measures neither details nor fidelity. `start` is a soft prompt to refine: it sets both defaults,
-    and the result is never worse than it. `on_progress` is called at each training step; returning
-    True stops and keeps the best result. `details` puts more weight on reciting the prompt.
-    `messages` are samples of what a chat model's users will send. `corpus` is the training text for
-    `effort="paper"`.
+    measures neither details nor fidelity. `start` is a soft prompt to refine: it sets both
+    defaults, and the result is never worse than it. `on_progress` is called at each training step;
+    returning True stops and keeps the best result. `details` puts more weight on reciting the
+    prompt. `messages` are samples of what a chat model's users will send. `corpus` is the training
+    text for `effort="paper"`.
     """
     if start:
         n, form = start.n if n is None else n, start.form if form is None else form
@@ -217,14 +217,17 @@ def export_peft(
     If PEFT cannot take `soft`, its source text is compressed to the embedding form first, and a
     warning gives that adapter's own figures.
     """
-    create_directory(Path(output_directory))  # so that a bad path fails before the training
+    if soft.source_text:  # so that a bad path fails before any training
+        create_directory(Path(output_directory))
     exported = prepare_for_peft(model, soft, on_progress)
     if exported is not soft:
+        fidelity = "not measured" if exported.fidelity is None else f"{exported.fidelity:.1%}"
         warnings.warn(
             f"PEFT cannot take the {soft.form} form, so the adapter is the embedding form at n = "
-            f"{soft.n}. Details: {format_details(exported.details)}. Fidelity: {exported.fidelity:.1%}.",
+            f"{soft.n}. Details: {format_details(exported.details)}. Fidelity: {fidelity}.",
             stacklevel=3,
         )
+    create_directory(Path(output_directory))
     paths = []
     for name, content in peft_export.build_peft_files(model, exported).items():
         paths.append(Path(output_directory, name))

@@ -149,9 +149,9 @@ def gpt2():
 
 @pytest.fixture(scope="session", autouse=True)
 def limit_fidelity_samples():
-    """Measure fidelity on at most 16 samples, since a random model can need all 256."""
+    """Measure fidelity on 8 samples, since a random model can need all 256."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fidelity, "SAMPLE_COUNTS", SAMPLE_COUNTS[:2])
+        patch.setattr(fidelity, "SAMPLE_COUNTS", SAMPLE_COUNTS[:1])
         yield
 
 

@@ -60,7 +60,7 @@ def test_adaptive_contexts_steer_as_their_texts_do(tiny_model):
     )
     expected, actual = (each.toward_log_probs[0] - each.away_log_probs[0] for each in (hard, soft))
     assert {each.form for each in pair} == {"adaptive"}
-    assert torch.corrcoef(torch.stack([expected, actual]))[0, 1] > 0.9
+    assert torch.corrcoef(torch.stack([expected, actual]).flatten(1))[0, 1] > 0.9
 
 
 def test_a_check_agrees_more_with_an_adaptive_prompt_than_with_truncation(tiny_model):

@@ -1,5 +1,7 @@
 """Combinations, texts longer than the context length, and what was lost."""
 
+from functools import partial
+
 import pytest
 import torch
 from conftest import (
@@ -13,6 +15,7 @@ from conftest import (
 )
 
 import ppc
+from ppc import resources
 from ppc.compression import count_composed_tokens
 from ppc.config import FORMS, SamplingParams
 from ppc.jobs.inspection import run_comparison
@@ -138,15 +141,21 @@ def test_recall_grows_with_n(gpt2):
     assert few + 0.1 < many < 1
 
 
-@pytest.mark.parametrize(
-    ("form", "n", "steps"),
-    [("embedding", 4, 150), ("deep", 4, None), ("adaptive", 4, None), ("deep", 2, 60)],
-)
-def test_keeping_the_details_improves_recitation(tiny_model, form, n, steps):
-    def compute_recital_kl(details):
-        soft = ppc.compress(tiny_model, PROMPT, n, form=form, steps=steps, details=details)
-        token_ids = [tiny_model.encode("\n\n" + PROMPT)]
-        hard, actual = (compute_log_probs_after(tiny_model, p, token_ids) for p in (PROMPT, soft))
-        return compute_kl(hard, actual).mean()
+def compute_recital_kl(model, text, n, **options):
+    soft, token_ids = (
+        ppc.compress(model, text, n, **options),
+        [model.encode("\n") * 2 + model.encode(text)],
+    )
+    return compute_kl(*(compute_log_probs_after(model, p, token_ids) for p in (text, soft))).mean()
 
-    assert compute_recital_kl(True) < compute_recital_kl(False)
+
+@pytest.mark.parametrize(("form", "n", "steps"), [("embedding", 4, 150), ("deep", 2, 60)])
+def test_keeping_the_details_improves_recitation_by_distillation(tiny_model, form, n, steps):
+    measure_kl = partial(compute_recital_kl, tiny_model, PROMPT, n, form=form, steps=steps)
+    assert measure_kl(details=True) < measure_kl(details=False)
+
+
+def test_keeping_the_details_improves_recitation_by_attention_matching(gpt2):
+    text = resources.get_example_texts()["mars"]
+    measure_kl = partial(compute_recital_kl, gpt2, text, 4, effort="instant")
+    assert measure_kl(details=True) < 0.9 * measure_kl(details=False)

@@ -217,15 +217,14 @@ def test_the_papers_recipe_learns_on_a_chat_model(chat_model):
     assert soft.placement == "system" and soft.fidelity > reports[0].fidelity
 
 
-@pytest.mark.parametrize("form", ["adaptive", "deep"])
-def test_the_smallest_n_keeps_the_fidelity_and_one_less_does_not(tiny_model, form):
-    results = sweep_sizes(tiny_model, PROMPT, CompressionConfig.create(1, form, steps=30), 0.97)
-    best, fidelity = find_smallest(results, 0.97), {soft.n: soft.fidelity for soft in results}
-    assert best.form == form and fidelity[best.n] >= 0.97 > fidelity[best.n - 1]
+@pytest.mark.parametrize(("form", "target"), [("adaptive", 0.99), ("deep", 0.97)])
+def test_the_smallest_n_keeps_the_fidelity_and_one_less_does_not(tiny_model, form, target):
+    results = sweep_sizes(tiny_model, PROMPT, CompressionConfig.create(1, form, steps=30), target)
+    best, fidelity = find_smallest(results, target), {soft.n: soft.fidelity for soft in results}
+    assert best.form == form and fidelity[best.n] >= target > fidelity[best.n - 1]
 
 
-def test_a_grid_evaluates_every_form_on_the_same_samples(tiny_model, monkeypatch):
-    monkeypatch.setattr("ppc.compression.fidelity.MAX_MARGIN", 0)  # for equal sample counts
+def test_a_grid_evaluates_every_form_on_the_same_samples(tiny_model):
     results = sweep_sizes(tiny_model, PROMPT[:12], CompressionConfig.create(1, steps=3))
     assert [(soft.form, soft.n) for soft in results] == [(f, n) for n in (1, 4) for f in FORMS]
     assert len({soft.truncation_fidelity for soft in results[: len(FORMS)]}) == 1

@@ -43,10 +43,7 @@ def compute_reference_fidelities(model, path, n, sample_count, length):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_measured_fidelities_match_transformers_and_survive_the_file(
-    model, tmp_path, monkeypatch, form
-):
-    monkeypatch.setattr(fidelity, "SAMPLE_COUNTS", (8,))
+def test_measured_fidelities_match_transformers_and_survive_the_file(model, tmp_path, form):
     soft = ppc.measure_fidelity(model, ppc.compress(model, PROMPT, 4, form=form, steps=5))
     soft.save(path := tmp_path / "soft.safetensors")
     loaded = ppc.SoftPrompt.load(path)
@@ -56,21 +53,19 @@ def test_measured_fidelities_match_transformers_and_survive_the_file(
     assert loaded.long_fidelity == pytest.approx(expected, abs=1e-3)
 
 
-def test_sampling_ends_when_the_margin_is_3_points_or_at_the_limit(tiny_model, monkeypatch):
-    def measure_margins(token_ids):
-        soft = build_soft_prompt_from_ids(tiny_model, token_ids, PROMPT)
-        with record_updates(ppc.SoftPrompt) as updates:
-            measured = ppc.measure_fidelity(tiny_model, soft, horizon=64)
-        margins = [each.fidelity_margin for each in updates if each.fidelity_margin is not None]
-        assert margins[-1] == measured.fidelity_margin
-        return list(dict.fromkeys(margins))
-
+def test_sampling_ends_when_the_margin_is_3_points_or_at_the_limit(model_directories, monkeypatch):
     monkeypatch.setattr(fidelity, "SAMPLE_COUNTS", SAMPLE_COUNTS)
-    assert measure_margins(tiny_model.encode(PROMPT)) == [pytest.approx(0, abs=1e-4)]
-    margins = measure_margins([*tiny_model.encode(PROMPT)[:-1], 1])
-    assert margins[-1] <= 0.03 < min(margins[:-1]) and len(margins) < len(SAMPLE_COUNTS)
-    margins = measure_margins([1])
-    assert 0.03 < margins[-1] < margins[0] / 4 and len(margins) == len(SAMPLE_COUNTS)
+    model, round_counts = ppc.load_model(model_directories["llama"], "cpu", torch.float32), set()
+    softs = [ppc.compress(model, PROMPT, n, effort="instant", steps=1) for n in (60, 16)]
+    for soft in *softs, build_soft_prompt_from_ids(model, [1], PROMPT):
+        with record_updates(ppc.SoftPrompt) as updates:
+            measured = ppc.measure_fidelity(model, soft, horizon=64)
+        margins = dict.fromkeys(each.fidelity_margin for each in updates)
+        *earlier, last = (margin for margin in margins if margin is not None)
+        assert last == measured.fidelity_margin and all(margin > 0.03 for margin in earlier)
+        assert last <= 0.03 or len(earlier) + 1 == len(SAMPLE_COUNTS)
+        round_counts.add(len(earlier) + 1)
+    assert round_counts > {1, len(SAMPLE_COUNTS)}
 
 
 @pytest.mark.parametrize("sample_count", [8, 64])

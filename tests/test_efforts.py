@@ -66,11 +66,11 @@ def test_instant_effort_on_gpt2_holds_over_256_tokens(gpt2):
     assert kls[0, 128:].mean() < 0.3 * kls[1, 128:].mean()
 
 
-def test_instant_effort_at_n_1_on_gpt2_beats_truncation_over_64_tokens(gpt2):
+def test_instant_effort_at_n_1_on_gpt2_beats_truncation(gpt2):
     text = resources.get_example_texts()["mars"]
     soft = ppc.compress(gpt2, text, 1, effort="instant")
     kls = compute_generic_kls(gpt2, text, [soft, TruncatedPrompt(text, 1)])
-    assert kls[0, :64].mean() < kls[1, :64].mean()
+    assert kls[0].mean() < kls[1].mean()
 
 
 def test_instant_messages_are_never_held_out(chat_model):

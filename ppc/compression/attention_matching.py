@@ -86,7 +86,8 @@ class AttentionMatching:
             group.state = group.state.apply_gradient(gradient, learning_rates, BETAS, EPSILON)
 
     def build_soft_prompt(self) -> SoftPrompt:
-        recording, budgets, head_slots = self.recording, self._budgets.tolist(), {}
+        recording, budgets = self.recording, self._budgets.tolist()
+        head_slots: dict[int, Tensor] = {}
         for group in self._groups:
             slots = group.state.parameters[:, self._layout.frozen_count :].clone()
             values = head_fit.split_slots(slots)[1]

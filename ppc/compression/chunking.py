@@ -7,6 +7,7 @@ stand for both. Fidelity is the mean over the chunks, each against its own teach
 import time
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -49,7 +50,8 @@ def compress_chunks(
     model: Model, text: str, config: CompressionConfig, chunk_count: int
 ) -> SoftPrompt:
     """After a stop, each remaining chunk gets its form's start, and the result has no figures."""
-    start_time, soft, read_ids, results = time.perf_counter(), None, [], []
+    start_time, soft, results = time.perf_counter(), None, []
+    read_ids: list[int] = []
     for index, chunk in enumerate(
         torch.tensor(model.encode_prompt(text)).tensor_split(chunk_count)
     ):
@@ -69,5 +71,7 @@ def compress_chunks(
     soft = replace(results[-1], chunk_count=chunk_count, long_fidelity=None)
     if soft.fidelity is None:
         return soft
-    means = {name: fmean(getattr(each, name) for each in results) for name in AVERAGED_FIGURES}
+    means: dict[str, Any] = {
+        name: fmean(getattr(each, name) for each in results) for name in AVERAGED_FIGURES
+    }
     return replace(soft, **means)

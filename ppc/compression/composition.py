@@ -70,7 +70,8 @@ def _join_parts(model: Model, parts: Sequence[Part]) -> tuple[str, list[SoftProm
     """Return the joined hard prompt, and `parts` with each text as its token ids."""
     if all(isinstance(part, str) for part in parts):
         raise InputError("parts must be a list with at least one soft prompt.")
-    text, pieces = "", []
+    text = ""
+    pieces: list[SoftPrompt | list[int]] = []
     for number, part in enumerate(parts, 1):
         if isinstance(part, SoftPrompt):
             part.validate_model(model)

@@ -119,8 +119,9 @@ def attach_fidelities(teacher: Teacher, soft: SoftPrompt, horizon: int) -> SoftP
     length = soft.n + teacher.model.bos_count
     last_ids, first_ids = teacher.get_truncated_ids(length), teacher.token_ids[:length]
     for count in SAMPLE_COUNTS:
-        kls = (compute_held_out_kls(teacher, prompt, count) for prompt in (soft, []))
-        fidelity, margin = compute_fidelity(*kls)
+        no_prompt_kls = compute_held_out_kls(teacher, [], count)
+        kls = compute_held_out_kls(teacher, soft, count)
+        fidelity, margin = compute_fidelity(kls, no_prompt_kls)
         checkpoint(soft := replace(soft, fidelity=fidelity, fidelity_margin=margin))
         soft = replace(
             soft,

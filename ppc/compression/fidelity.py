@@ -24,7 +24,7 @@ from ppc.progress import checkpoint
 from ppc.prompting.soft_prompt import SoftPrompt
 
 SAMPLE_COUNTS = (8, 16, 32, 64, 96, 128, 192, 256)  # the interval is checked at each of these
-LONG_SAMPLE_COUNT = 4
+LONG_SAMPLE_COUNT, MAX_RIVAL_SAMPLE_COUNT = 4, 32
 MAX_MARGIN = 0.03
 MIN_RELATIVE_DEVIATION = 0.75  # a few samples hold most of the loss, and a small set can lack them
 UNIFORM_RATIO = 0.125  # of the sampled softmax, for tokens that only a student predicts
@@ -123,10 +123,11 @@ def attach_fidelities(teacher: Teacher, soft: SoftPrompt, horizon: int) -> SoftP
         kls = compute_held_out_kls(teacher, soft, count)
         fidelity, margin = compute_fidelity(kls, no_prompt_kls)
         checkpoint(soft := replace(soft, fidelity=fidelity, fidelity_margin=margin))
+        rival_count = min(count, MAX_RIVAL_SAMPLE_COUNT)
         soft = replace(
             soft,
-            truncation_fidelity=estimate_fidelity(teacher, last_ids, count),
-            leading_fidelity=estimate_fidelity(teacher, first_ids, count),
+            truncation_fidelity=estimate_fidelity(teacher, last_ids, rival_count),
+            leading_fidelity=estimate_fidelity(teacher, first_ids, rival_count),
             long_fidelity=None,
         )
         if (is_stopped := checkpoint(soft)) or margin <= MAX_MARGIN:

@@ -56,7 +56,7 @@ def test_measured_fidelities_match_transformers_and_survive_the_file(model, tmp_
 def test_sampling_ends_when_the_margin_is_3_points_or_at_the_limit(model_directories, monkeypatch):
     monkeypatch.setattr(fidelity, "SAMPLE_COUNTS", SAMPLE_COUNTS)
     model, round_counts = ppc.load_model(model_directories["llama"], "cpu", torch.float32), set()
-    softs = [ppc.compress(model, PROMPT, n, effort="instant", steps=1) for n in (60, 16)]
+    softs = [ppc.compress(model, PROMPT, n, effort="instant", steps=1) for n in (60, 4, 1)]
     for soft in *softs, build_soft_prompt_from_ids(model, [1], PROMPT):
         with record_updates(ppc.SoftPrompt) as updates:
             measured = ppc.measure_fidelity(model, soft, horizon=64)

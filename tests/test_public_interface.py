@@ -197,7 +197,7 @@ def test_soft_prompt_file_and_peft_adapter(runs, run_command, directory, form):
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
     assert metadata.pop("model") == CHAT_MODEL
-    for key in "fidelity", "truncation_fidelity":
+    for key in "fidelity", "fidelity_margin", "truncation_fidelity", "leading_fidelity":
         metadata[key] = type(json.loads(metadata[key])).__name__
     adapter_config = json.loads((adapter / "adapter_config.json").read_text())
     assert adapter_config.pop("base_model_name_or_path") == CHAT_MODEL

@@ -39,6 +39,7 @@ class CompressState:
     is_reloaded: bool = False  # whether the soft prompt from before the page load was looked up
     pending_stage: str = "Compressing…"  # shown while there is no `run`
     refined_inputs: PromptInputs | None = None  # of the last Refine, which other inputs cancel
+    refine_job: Job | None = None  # the one that set `refined_inputs`
     comparison: ComparisonRun | None = None  # the displayed one, which may be unfinished
     previous_comparison: ComparisonRun | None = None  # the one that `comparison` replaces
     comparison_inputs: object = None  # set when `comparison` is finished

@@ -79,7 +79,8 @@ class CompressTab:
             state.pending_stage = "Compressing…" if has_model else "Loading the model…"
             state.set_run(None, None)
             event.send({self._save_status: ""})
-            if inputs != state.refined_inputs:
+            is_starting = event.workspace.jobs.get("refine") is not state.refine_job
+            if inputs != state.refined_inputs and not is_starting:
                 event.workspace.cancel_job("refine")
                 event.send(self._refine.render_run(None) | {self._refine.status: ""})
                 state.refined_inputs = None

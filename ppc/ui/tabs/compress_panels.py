@@ -34,7 +34,7 @@ EXPORT_LABELS = {  # by file name
 def create_refine_panel(editor: PromptEditor, view: LiveView) -> JobPanel:
     def refine_prompt(event: Event) -> None:
         state, inputs = event.workspace.compress, editor.read_inputs(event)
-        state.refined_inputs = inputs
+        state.refined_inputs, state.refine_job = inputs, event.job
         n = jobs.compression.limit_n(event.job, inputs.model, inputs.text, inputs.n)
         start = editor.load_soft_prompt(event)[1] if editor.find_run(event) else None
         if start and (start.form, start.n, start.chunk_count) != (inputs.form, n, 1):
